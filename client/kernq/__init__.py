@@ -1,0 +1,1 @@
+"""Run your own compute kernels on a shared GPU."""

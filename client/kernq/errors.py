@@ -1,0 +1,46 @@
+"""The one exception that kernq raises, and the reasons that it can give."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+from typing import Any
+
+
+class Reason(StrEnum):
+    """Why something failed. Each member equals its own name, as a string."""
+
+    COMPILE_FAILED = "COMPILE_FAILED"
+    COMPILE_LIMIT = "COMPILE_LIMIT"
+    COMPILER_CRASHED = "COMPILER_CRASHED"
+    INVALID_ARGUMENT = "INVALID_ARGUMENT"
+    INVALID_LAUNCH = "INVALID_LAUNCH"
+    UNSUPPORTED = "UNSUPPORTED"
+    MEMORY_LIMIT = "MEMORY_LIMIT"
+    QUEUE_FULL = "QUEUE_FULL"
+    TIME_LIMIT = "TIME_LIMIT"
+    WATCHDOG = "WATCHDOG"
+    CANCELLED = "CANCELLED"
+    KERNEL_FAULT = "KERNEL_FAULT"
+    OUT_OF_BOUNDS = "OUT_OF_BOUNDS"
+    BUFFER_LOST = "BUFFER_LOST"
+    UNAUTHENTICATED = "UNAUTHENTICATED"
+    NOT_FOUND = "NOT_FOUND"
+    UNAVAILABLE = "UNAVAILABLE"
+    INTERNAL = "INTERNAL"
+
+    def __repr__(self) -> str:
+        return repr(self.value)
+
+
+class Error(Exception):
+    """A failure with a stable `reason`, a `message` for people and the figures in `details`."""
+
+    def __init__(self, reason: Reason | str, message: str, /, **details: Any) -> None:
+        super().__init__(reason, message)
+        # A newer daemon may know reasons that this client does not.
+        self.reason: Reason | str = Reason.__members__.get(reason, reason)
+        self.message = message
+        self.details = details
+
+    def __str__(self) -> str:
+        return f"{self.reason}: {self.message}"

@@ -1,0 +1,1 @@
+"""Device back ends, one module each. Only child processes import them."""

@@ -1,0 +1,43 @@
+"""Facts about devices and loaded kernels, as children report them to the daemon."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from kernqd.ir import Form
+from kernqd.ir.signature import Triple
+
+
+class DeviceInfo(Struct, frozen=True):
+    backend: str  # the module in `kernqd.devices`
+    index: int  # among that back end's devices
+    name: str
+    is_gpu: bool
+    form: Form
+    architecture: str  # what code is built for, such as "sm_90"; empty where the driver decides
+    driver: str  # the versions of all that turns `form` into machine code
+    memory: int
+    max_allocation: int
+    compute_units: int
+    max_group: int  # work-items in one group
+    max_local_size: Triple
+    local_memory: int  # the most that one group can have, in bytes
+    max_groups: Triple  # the most that a kernel's own ids can count to
+    max_piece: Triple  # the most groups in one call to the driver
+    max_piece_items: int  # the most work-items in one call to the driver
+    fp64: bool
+    fp16: bool
+
+    @property
+    def id(self) -> str:
+        return f"{self.backend}:{self.index}"
+
+
+class KernelLimits(Struct, frozen=True):
+    """The limits of one kernel as it was built, with all that the passes added."""
+
+    max_group: int
+    group_multiple: int  # groups run best at a multiple of this: the warp or vector width
+    local_bytes: int  # local memory taken before any that the launch asks for
+    registers: int = 0  # per work-item; 0 where the driver does not tell
+    declared_max_group: int = 0  # a bound set in the source, such as `__launch_bounds__`

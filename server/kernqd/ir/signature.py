@@ -1,0 +1,62 @@
+"""What a compiled kernel takes and how it behaves, in terms common to every language."""
+
+from __future__ import annotations
+
+from enum import StrEnum
+
+from msgspec import Struct
+
+Triple = tuple[int, int, int]
+"""A size or a position as (x, y, z), where x varies fastest."""
+
+
+class Kind(StrEnum):
+    INT = "int"
+    UINT = "uint"
+    INTEGER = "integer"  # the code does not say whether it is signed
+    FLOAT = "float"
+    BOOL = "bool"
+    STRUCT = "struct"
+    POINTER = "pointer"
+    UNKNOWN = "unknown"  # void, or raw bits: only the size can be checked, if there is one
+
+
+class DataType(Struct, frozen=True):
+    name: str  # as the kernel's language spells it, without qualifiers: "float4", "Particle"
+    kind: Kind  # of one lane
+    size: int  # in bytes, with padding (a 3-vector may take the room of four); 0 if not known
+    lanes: int = 1
+    target: DataType | None = None  # what a POINTER points to
+
+
+class Passing(StrEnum):
+    VALUE = "value"
+    GLOBAL = "global"  # a pointer to global or constant memory
+    LOCAL = "local"  # a pointer to work-group local memory
+    UNKNOWN = "unknown"  # eight bytes of raw PTX: a pointer or a number
+
+
+class Parameter(Struct, frozen=True):
+    name: str  # empty if the code does not keep it
+    passing: Passing
+    type: DataType  # of the value, or of the elements behind a pointer
+    writable: bool = False  # false only if the kernel certainly leaves that memory alone
+
+
+class Signature(Struct, frozen=True):
+    """One kernel. Every trait covers the helper functions that it calls."""
+
+    name: str  # what the user calls it
+    symbol: str  # the entry point in the code
+    parameters: tuple[Parameter, ...]
+    required_group: Triple | None = None
+    local_bytes: int = 0  # local memory that the kernel declares itself
+    # False only if it is certain that the result cannot depend on how work-items are grouped.
+    uses_groups: bool = True
+    has_loops: bool = True
+    polls: bool = False  # it may wait, in a loop, for another group to write global memory
+    needs_fp64: bool = False
+    needs_fp16: bool = False
+    cooperative: bool = False  # all its groups must be on the device at once
+    unsplittable: str = ""  # why it must run whole, as a clause: "it synchronises the whole grid"
+    unsupported: str = ""  # why it cannot run at all, and what to send instead, as sentences
