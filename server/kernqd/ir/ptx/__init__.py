@@ -1,0 +1,27 @@
+"""PTX: the `Passes` of NVIDIA's intermediate form."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from kernqd.ir.ptx import isolation, slicing
+from kernqd.ir.ptx.description import describe
+from kernqd.ir.ptx.reader import read
+from kernqd.ir.ptx.writer import write
+from kernqd.ir.signature import Signature
+
+
+def signatures(code: bytes) -> list[Signature]:
+    return describe(read(code))
+
+
+def has_state(code: bytes) -> bool:
+    return isolation.has_state(read(code))
+
+
+def isolate(code: bytes, symbols: Collection[str]) -> bytes:
+    return write(isolation.isolate(read(code), symbols))
+
+
+def make_sliceable(code: bytes) -> bytes:
+    return write(slicing.make_sliceable(read(code)))

@@ -1,0 +1,128 @@
+"""What one function's own instructions do, as far as it bears on how a kernel may be launched."""
+
+from __future__ import annotations
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from enum import Flag, auto
+from itertools import accumulate
+
+from kernqd.ir.ptx.grouping import uses_groups
+from kernqd.ir.ptx.syntax import Function, Instruction, Label, Statement, names_in
+
+
+class Trait(Flag):
+    GROUPS = auto()
+    LOOPS = auto()
+    POLLS = auto()
+    WATCHES = auto()  # reads what another block may be writing, and its caller may loop
+    CALLS_IN_LOOP = auto()
+    FP64 = auto()
+    FP16 = auto()
+    GRID_SYNC = auto()
+    CLUSTERS = auto()
+    LAUNCHES = auto()
+    LAUNCH_IDENTITY = auto()
+    TEXTURES = auto()
+
+
+_SYSTEM_CALLS = ("vprintf", "malloc", "free", "__assertfail")
+_LAUNCH_CALL = re.compile(r"cuda(Graph)?Launch|cudaCDP2Launch|cudaGetParameterBuffer")
+_CLUSTER_TUNING = (".explicitcluster", ".reqnctapercluster", ".blocksareclusters")
+_CLUSTER_REGISTERS = ("%clusterid", "%nclusterid", "%cluster_", "%is_explicit_cluster")
+_COHERENT_LOAD = frozenset((".volatile", ".acquire", ".relaxed", ".mmio", ".cv", ".cg"))
+_OPERATIONS = {
+    **dict.fromkeys(("mapa", "getctarank", "clusterlaunchcontrol"), Trait.CLUSTERS),
+    **dict.fromkeys(("tex", "tld4", "txq", "suld", "sust", "sured", "suq"), Trait.TEXTURES),
+}
+_MODIFIERS = {".f64": Trait.FP64, ".f16": Trait.FP16, ".f16x2": Trait.FP16}
+
+
+def traits_of(function: Function) -> Trait:
+    traits = Trait(0)
+    if function.body is None:
+        if _LAUNCH_CALL.search(function.name):
+            traits |= Trait.LAUNCHES
+        return traits if function.name in _SYSTEM_CALLS else traits | Trait.GROUPS
+
+    mentions = Counter(name for each in function.instructions() for name in each.names())
+    for instruction, in_loop in _with_loops(function.body):
+        if instruction.operation in _OPERATIONS:
+            traits |= _OPERATIONS[instruction.operation]
+        if instruction.operation == "barrier" and ".cluster" in instruction.modifiers:
+            traits |= Trait.CLUSTERS
+        for modifier in _MODIFIERS.keys() & instruction.modifiers:
+            traits |= _MODIFIERS[modifier]
+        if _watches(instruction, mentions):
+            traits |= Trait.POLLS if in_loop else Trait.WATCHES
+        if in_loop:
+            traits |= Trait.CALLS_IN_LOOP if instruction.operation == "call" else Trait.LOOPS
+
+    if any(word in _CLUSTER_TUNING for word in function.tuning) or any(
+        name.startswith(_CLUSTER_REGISTERS) for name in mentions
+    ):
+        traits |= Trait.CLUSTERS
+    # A cooperative launch passes the address of the grid's barrier in these two registers.
+    if "%envreg1" in mentions and "%envreg2" in mentions:
+        traits |= Trait.GRID_SYNC
+    if any(name.startswith(("%envreg", "%gridid")) for name in mentions):
+        traits |= Trait.LAUNCH_IDENTITY
+    return traits | Trait.GROUPS if uses_groups(function) else traits
+
+
+def written_parameters(kernel: Function) -> set[int]:
+    """Return the parameters from which the kernel computes the address of a store.
+
+    This finds writes that cast `const` away. It does not follow a pointer through memory or into
+    a call, so a parameter that is missing here may still be written.
+    """
+    sources: dict[str, list[str]] = defaultdict(list)
+    pending: list[str] = []
+    for instruction in kernel.instructions():
+        operation, operands = instruction.operation, instruction.operands
+        if operation in ("st", "atom", "red"):
+            pending += [name for each in operands if each[0] == "[" for name in names_in(each)]
+        elif operands and (
+            operation in ("mov", "cvta", "add", "selp", "and", "or")
+            or (operation == "ld" and ".param" in instruction.modifiers)
+        ):
+            sources[operands[0][0]] += [name for each in operands[1:] for name in names_in(each)]
+        elif operation in ("sub", "mad") and len(operands) > 2:
+            sources[operands[0][0]] += names_in(operands[1 if operation == "sub" else -1])
+    found = set()
+    while pending:
+        found.add(name := pending.pop())
+        pending += sources.pop(name, ())
+    return {i for i, each in enumerate(kernel.parameters) if each.variables[0].name in found}
+
+
+def _with_loops(body: tuple[Statement, ...]) -> Iterator[tuple[Instruction, bool]]:
+    """Pair each instruction with whether a backward branch spans it, as one does in any cycle."""
+    labels: dict[str, int] = {}
+    steps = [0] * (len(body) + 1)
+    for position, statement in enumerate(body):
+        if isinstance(statement, Label):
+            labels.setdefault(statement.name, position)
+        elif isinstance(statement, Instruction) and statement.operation in ("bra", "brx"):
+            behind = [labels[name] for name in statement.names() if name in labels]
+            if behind:
+                steps[0 if statement.operation == "brx" else min(behind)] += 1
+                steps[position + 1] -= 1
+    for statement, depth in zip(body, accumulate(steps), strict=False):
+        if isinstance(statement, Instruction):
+            yield statement, depth > 0
+
+
+def _watches(instruction: Instruction, mentions: Counter[str]) -> bool:
+    if instruction.operation not in ("ld", "atom", "membar", "fence"):
+        return False
+    if any(word.startswith((".shared", ".local", ".cta")) for word in instruction.modifiers):
+        return False
+    if instruction.operation == "ld":
+        return not _COHERENT_LOAD.isdisjoint(instruction.modifiers)
+    if instruction.operation == "atom":  # only if it looks at what it found
+        return any(
+            mentions[name] > 1 for each in instruction.operands[:1] for name in names_in(each)
+        )
+    return True
