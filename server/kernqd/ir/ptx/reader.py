@@ -25,7 +25,11 @@ _OPAQUE_TYPES = (".texref", ".samplerref", ".surfref")
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _TYPE_BYTES = {
     **{f".{kind}{bits}": bits // 8 for kind in "busf" for bits in (8, 16, 32, 64)},
-    ".b128": 16, ".f16x2": 4, ".bf16": 2, ".bf16x2": 4, ".pred": 1,
+    ".b128": 16,
+    ".f16x2": 4,
+    ".bf16": 2,
+    ".bf16x2": 4,
+    ".pred": 1,
     **dict.fromkeys(_OPAQUE_TYPES, 0),
 }
 _LISTS = (".pragma", ".alias", ".callprototype", ".calltargets", ".branchtargets")

@@ -31,7 +31,7 @@ class Instruction:
     modifiers: Tokens  # (".global", ".f32")
     operands: tuple[Tokens, ...]  # (("%f1",), ("[", "%rd1", "+", "4", "]"))
     guard: Tokens = ()  # ("@", "!", "%p1")
-    line: int = 0  # in the source; 0 in what a pass has made
+    line: int = 0  # in the source; it means nothing in what a pass has added
 
     def names(self) -> Iterator[str]:
         for tokens in (self.guard, *self.operands):

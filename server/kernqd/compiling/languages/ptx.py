@@ -1,0 +1,31 @@
+"""PTX, taken as it is. Arguments are checked by size, which is all that it records."""
+
+from __future__ import annotations
+
+import re
+
+from kernq.errors import Error, Reason
+from kernqd.compiling.source import Source, Translation
+from kernqd.hardware import DeviceInfo
+from kernqd.ir import Form, passes_for
+
+OPTIONS: dict[str, re.Pattern[str]] = {}
+
+
+def version(device: DeviceInfo) -> str:
+    if device.form is not Form.PTX:
+        raise Error(
+            Reason.UNSUPPORTED,
+            f"PTX runs on NVIDIA GPUs only, and this device is {device.name}. "
+            "Choose another device, or send the kernel as OpenCL C or SPIR-V.",
+        )
+    return "ptx"
+
+
+def translate(source: Source, device: DeviceInfo) -> Translation:
+    if source.defines or source.headers:
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            "PTX is not preprocessed, so defines and headers would have no effect. Leave them out.",
+        )
+    return Translation(source.code, tuple(passes_for(Form.PTX).signatures(source.code)))

@@ -1,0 +1,1 @@
+"""What the CUDA C++ front end is made of: the compiler, and ways to learn kernels' signatures."""

@@ -1,0 +1,79 @@
+"""A light look at the source for what the compiler does not report: the names of parameters."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+_TOKEN = re.compile(
+    r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(\w+|::|\S)""",
+    re.DOTALL,
+)
+_QUALIFIERS = re.compile(
+    r"const|volatile|struct|class|union|enum|typename|__restrict(__)?|__grid_constant__"
+)
+_TYPE_WORDS = re.compile(r"void|bool|char|short|int|long|float|double|(un)?signed|__int128")
+_ATTRIBUTE = re.compile(r"__\w+__")
+
+
+@dataclass(frozen=True, slots=True)
+class Declared:
+    name: str  # with its namespaces
+    parameters: tuple[str, ...]  # a name is empty where there is none, or any doubt
+
+
+def kernels_in(texts: Iterable[str]) -> list[Declared]:
+    """Find the kernels that are defined in plain sight. Macros and `#if` are not followed."""
+    return [kernel for text in texts for kernel in _scan(t for t in _TOKEN.findall(text) if t)]
+
+
+def _scan(source: Iterable[str]) -> Iterator[Declared]:
+    scopes: list[str] = []
+    statement: list[str] = []
+    for token in source:
+        if token not in ("{", "}", ";"):
+            statement.append(token)
+            continue
+        if token == "{":
+            if "__global__" in statement and (found := _kernel(statement)):
+                yield Declared("::".join([*filter(None, scopes), found.name]), found.parameters)
+            is_namespace = "namespace" in statement
+            scopes.append("".join(_after(statement, "namespace")) if is_namespace else "")
+        elif token == "}" and scopes:
+            scopes.pop()
+        statement = []
+
+
+def _after(tokens: list[str], word: str) -> list[str]:
+    return tokens[len(tokens) - tokens[::-1].index(word) :]
+
+
+def _kernel(statement: list[str]) -> Declared | None:
+    """Read the last parenthesised list that does not belong to an attribute."""
+    found = None
+    name, depth = "", 0
+    parameters: list[list[str]] = []
+    for token in _after(statement, "__global__"):
+        if depth == 0:
+            if token == "(":
+                depth, parameters = 1, [[]]
+            else:
+                name = token
+            continue
+        depth += (token in ("(", "<", "[")) - (token in (")", ">", "]"))
+        if depth == 0 and not _ATTRIBUTE.fullmatch(name):
+            found = Declared(name, tuple(_name(p) for p in parameters if p not in ([], ["void"])))
+        elif depth == 1 and token == ",":
+            parameters.append([])
+        else:
+            parameters[-1].append(token)
+    return None if any("#" in parameter for parameter in parameters) else found
+
+
+def _name(parameter: list[str]) -> str:
+    end = next((i for i, token in enumerate(parameter) if token in ("=", "[")), len(parameter))
+    words = [token for token in parameter[:end] if not _QUALIFIERS.fullmatch(token)]
+    if len(words) < 2 or words[-2] == "::" or _TYPE_WORDS.fullmatch(words[-1]):
+        return ""
+    return words[-1] if words[-1].isidentifier() else ""

@@ -1,0 +1,125 @@
+"""Gives the kernels found in NVRTC's PTX the names and types that they have in C++."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from msgspec.structs import replace
+
+from kernq.errors import Error, Reason
+from kernqd.compiling.nvrtc import probe
+from kernqd.compiling.nvrtc.declarations import Declared
+from kernqd.compiling.nvrtc.mangling import demangle, split_last_group
+from kernqd.ir.ptx.description import describe
+from kernqd.ir.ptx.reader import read
+from kernqd.ir.ptx.traits import written_parameters
+from kernqd.ir.signature import Parameter, Passing, Signature
+
+Lower = Callable[[Sequence[str]], dict[str, str]]
+"""Compiles the source again with the probe's templates, and mangles these name expressions."""
+
+
+@dataclass(frozen=True, slots=True)
+class _Name:
+    plain: str  # "physics::step"
+    types: str | None  # "(float*, int)"; None for `extern "C"`
+
+
+def signatures(ptx: bytes, declared: Sequence[Declared], lower: Lower) -> list[Signature]:
+    module = read(ptx)
+    names = {kernel.name: _name(kernel.name) for kernel in module.kernels()}
+    # Including CUB adds an empty kernel of its own.
+    names = {symbol: name for symbol, name in names.items() if "::EmptyKernel<" not in name.plain}
+    uses = Counter(name.plain for name in names.values())
+    by_last_name: dict[str, list[Declared]] = defaultdict(list)
+    for each in declared:
+        by_last_name[each.name.rpartition("::")[2]].append(each)
+    definitions = {symbol: _definitions(name, by_last_name) for symbol, name in names.items()}
+    addresses = {
+        symbol: _addresses(name, definitions[symbol], is_overloaded=uses[name.plain] > 1)
+        for symbol, name in names.items()
+    }
+    typed = _probe_all(addresses, lower)
+
+    found = []
+    for kernel, raw in zip(module.kernels(), describe(module), strict=True):
+        if (name := names.get(raw.symbol)) is None:
+            continue
+        parameters = typed.get(raw.symbol)
+        sizes = [each.variables[0].size for each in kernel.parameters]
+        if parameters is None or [_size(each) for each in parameters] != sizes:
+            parameters = list(raw.parameters)
+        labels = _parameter_names(definitions[raw.symbol], len(parameters))
+        # C++ lets a kernel cast `const` away, and what it then writes must come back.
+        written = {i for i in written_parameters(kernel) if parameters[i].passing is Passing.GLOBAL}
+        parameters = [
+            replace(each, name=label, writable=each.writable or index in written)
+            for index, (each, label) in enumerate(zip(parameters, labels, strict=True))
+        ]
+        title = name.plain + (name.types or "") if uses[name.plain] > 1 else name.plain
+        found.append(replace(raw, name=title, parameters=tuple(parameters)))
+    return found
+
+
+def _name(symbol: str) -> _Name:
+    text = demangle(symbol)
+    if text is None:
+        return _Name(symbol, None)
+    plain, types = split_last_group(text.removeprefix("void "))
+    return _Name(plain, f"({', '.join(types)})")
+
+
+def _definitions(name: _Name, by_last_name: dict[str, list[Declared]]) -> list[Declared]:
+    if name.types is None:  # its symbol does not show its namespace
+        return by_last_name[name.plain]
+    template = name.plain.partition("<")[0]
+    return [each for each in by_last_name[template.rpartition("::")[2]] if each.name == template]
+
+
+def _addresses(name: _Name, definitions: list[Declared], is_overloaded: bool) -> list[str]:
+    """List the expressions that may denote a kernel, likeliest first."""
+    if name.types is None:
+        return [f"&{each}" for each in dict.fromkeys([*(d.name for d in definitions), name.plain])]
+    exact = f"static_cast<void (*){name.types}>(&{name.plain})"
+    return [exact] if is_overloaded else [f"&{name.plain}", exact]
+
+
+def _probe_all(addresses: dict[str, list[str]], lower: Lower) -> dict[str, list[Parameter]]:
+    """Ask about all kernels at once, then by halves if a bad expression fails the compile."""
+    typed = {}
+    batches = [list(addresses)] if addresses else []
+    while batches:
+        batch = batches.pop()
+        asked = {symbol: addresses[symbol][0] for symbol in batch}
+        try:
+            lowered = lower([*asked.values(), *map(probe.expression_for, asked.values())])
+        except Error as error:
+            if error.reason != Reason.COMPILE_FAILED:
+                raise
+            lowered = {}
+        if not lowered and len(batch) > 1:
+            batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
+            continue
+        for symbol, address in asked.items():
+            # An answer counts only if the compiler confirms which kernel the expression denotes.
+            if lowered.get(address) == symbol:
+                parameters = probe.parameters_from(lowered[probe.expression_for(address)])
+                if parameters is not None:
+                    typed[symbol] = parameters
+            elif len(addresses[symbol]) > 1:
+                del addresses[symbol][0]
+                batches.append([symbol])
+    return typed
+
+
+def _parameter_names(definitions: list[Declared], count: int) -> list[str]:
+    """Return the names on which all definitions that could be this kernel agree."""
+    candidates = [each.parameters for each in definitions if len(each.parameters) == count]
+    columns = ({names[index] for names in candidates} for index in range(count))
+    return [column.pop() if len(column) == 1 else "" for column in columns]
+
+
+def _size(parameter: Parameter) -> int:
+    return parameter.type.size if parameter.passing is Passing.VALUE else 8

@@ -1,0 +1,263 @@
+"""The CUDA C++ front end and the assembler, neither of which needs a GPU."""
+
+import re
+
+import pytest
+from msgspec.structs import replace
+
+from kernq.errors import Error
+from kernqd.compiling.languages import cuda
+from kernqd.compiling.languages import ptx as ptx_language
+from kernqd.compiling.source import Source
+from kernqd.hardware import DeviceInfo
+from kernqd.ir import Form, ptx
+from kernqd.ir.ptx.reader import read
+from kernqd.ir.ptx.writer import write
+from kernqd.ir.signature import Kind, Passing
+
+pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")
+
+from kernqd.devices.cuda import assembler
+
+H100 = DeviceInfo(
+    backend="cuda",
+    index=0,
+    name="NVIDIA H100",
+    is_gpu=True,
+    form=Form.PTX,
+    architecture="sm_90",
+    driver="CUDA 13.0",
+    memory=80 << 30,
+    max_allocation=80 << 30,
+    compute_units=132,
+    max_group=1024,
+    max_local_size=(1024, 1024, 64),
+    local_memory=232448,
+    max_groups=(2**31 - 1, 65535, 65535),
+    max_piece=(2**31 - 1, 65535, 65535),
+    max_piece_items=1 << 62,
+    fp64=True,
+    fp16=True,
+)
+
+
+def translate(text, **extras):
+    return cuda.translate(Source("cuda", text.encode(), **extras), H100)
+
+
+def kernels(text, **extras):
+    return {kernel.name: kernel for kernel in translate(text, **extras).kernels}
+
+
+TYPES = {
+    "unsigned short": (Passing.VALUE, "unsigned short", Kind.UINT, 2, 1, False),
+    "real": (Passing.VALUE, "double", Kind.FLOAT, 8, 1, False),
+    "int64_t": (Passing.VALUE, "long long", Kind.INT, 8, 1, False),
+    "size_t": (Passing.VALUE, "unsigned long", Kind.UINT, 8, 1, False),
+    "const bool": (Passing.VALUE, "bool", Kind.BOOL, 1, 1, False),
+    "Mode": (Passing.VALUE, "Mode", Kind.UINT, 1, 1, False),
+    "Body": (Passing.VALUE, "Body", Kind.STRUCT, 16, 1, False),
+    "Pair<int, Pair<char, char>>": (
+        (Passing.VALUE, "Pair<int, Pair<char, char> >", Kind.STRUCT, 8, 1, False)
+    ),
+    "float3": (Passing.VALUE, "float3", Kind.FLOAT, 12, 3, False),
+    "__half": (Passing.VALUE, "__half", Kind.FLOAT, 2, 1, False),
+    "const float* __restrict__": (Passing.GLOBAL, "float", Kind.FLOAT, 4, 1, False),
+    "float* const": (Passing.GLOBAL, "float", Kind.FLOAT, 4, 1, True),
+    "volatile int*": (Passing.GLOBAL, "int", Kind.INT, 4, 1, True),
+    "uchar4*": (Passing.GLOBAL, "uchar4", Kind.UINT, 4, 4, True),
+    "__nv_bfloat16*": (Passing.GLOBAL, "__nv_bfloat16", Kind.UNKNOWN, 2, 1, True),
+    "const void*": (Passing.GLOBAL, "void", Kind.UNKNOWN, 0, 1, False),
+    "Opaque*": (Passing.GLOBAL, "Opaque", Kind.UNKNOWN, 0, 1, True),
+    "const Row*": (Passing.GLOBAL, "float", Kind.FLOAT, 4, 1, False),
+    "int* const*": (Passing.GLOBAL, "int*", Kind.POINTER, 8, 1, True),
+    "const int* const*": (Passing.GLOBAL, "int*", Kind.POINTER, 8, 1, False),
+}
+
+
+def test_the_compiler_reports_every_parameter_type():
+    listed = ", ".join(f"{spelling} p{index}" for index, spelling in enumerate(TYPES))
+    found = kernels(f"""
+        #include <cstdint>
+        #include <cuda_bf16.h>
+        #include <cuda_fp16.h>
+        typedef double real;
+        typedef float Row[4];
+        enum class Mode : unsigned char {{ fast }};
+        struct Body {{ float mass; double charge; }};
+        struct Opaque;
+        template <class A, class B> struct Pair {{ A a; B b; }};
+        extern "C" __global__ void k({listed}) {{}}
+    """)["k"].parameters
+    seen = [
+        (p.passing, p.type.name, p.type.kind, p.type.size, p.type.lanes, p.writable) for p in found
+    ]
+    assert dict(zip(TYPES, seen, strict=True)) == TYPES
+    assert [p.name for p in found] == [f"p{index}" for index in range(len(TYPES))]
+    assert found[-1].type.target.kind is Kind.INT
+
+
+def test_kernels_go_by_the_names_that_their_authors_use():
+    found = kernels("""
+        __global__ void twin(float* x) {}
+        __global__ void twin(int* y, unsigned n) {}
+        namespace a { namespace b { __global__ void __launch_bounds__(64) deep(short* z) {} } }
+        namespace c { extern "C" __global__ void plain(double* w) {} }
+        namespace { struct S { int i; }; __global__ void hidden(S s) {} }
+        template <class T, int N> __global__ void fill(T* out) {}
+        template __global__ void fill<float, 3>(float*);
+        #define MAKE(T) extern "C" __global__ void made_##T(T* data) {}
+        MAKE(long)
+        // __global__ void unnamed(int wrong, int names) {}
+        __global__ void unnamed(unsigned int, const float3) {}
+        __global__ void nothing(void) {}
+    """)
+    assert {name: [(p.type.name, p.name) for p in k.parameters] for name, k in found.items()} == {
+        "twin(float*)": [("float", "x")],
+        "twin(int*, unsigned int)": [("int", "y"), ("unsigned int", "n")],
+        "a::b::deep": [("short", "z")],
+        "plain": [("double", "w")],
+        "hidden": [("S", "s")],
+        "fill<float, 3>": [("float", "out")],
+        "made_long": [("long", "")],
+        "unnamed": [("unsigned int", ""), ("float3", "")],
+        "nothing": [],
+    }
+
+
+def test_a_kernel_that_cannot_be_named_is_checked_by_size_and_spoils_no_other():
+    found = kernels("""
+        #define OPEN(name) namespace name {
+        OPEN(other) extern "C" __global__ void astray(const float* x) {} }
+        __global__ void fine(const float* x) {}
+    """)
+    assert found["astray"].parameters[0].passing is Passing.UNKNOWN
+    assert found["astray"].parameters[0].writable
+    assert found["fine"].parameters[0].passing is Passing.GLOBAL
+
+
+def test_casting_const_away_makes_a_parameter_writable():
+    (kernel,) = translate("""__global__ void k(const int* index, const float* x) {
+        const_cast<float*>(x)[index[threadIdx.x]] = 1;
+    }""").kernels
+    assert [p.writable for p in kernel.parameters] == [False, True]
+
+
+def test_defines_headers_and_options_reach_the_compiler():
+    translation = translate(
+        '#include "lib/op.h"\n__global__ void k(T* x) { *x = op(*x); }',
+        defines={"T": "unsigned int", "SCALE": "12345"},
+        headers={
+            "lib/op.h": '#include "scale.h"\ninline T op(T v) { return v * scale; }',
+            "lib/scale.h": "const T scale = SCALE;",
+        },
+        options=("-default-device", "--std=c++11"),
+    )
+    assert b"12345" in translation.code
+    assert translation.kernels[0].parameters[0].type.kind is Kind.UINT
+
+
+def test_the_compiler_accepts_every_option_that_is_offered():
+    examples = [re.sub(r"\|.*", "", shown).replace("NUMBER,...", "177") for shown in cuda.OPTIONS]
+    for example, pattern in zip(examples, cuda.OPTIONS.values(), strict=True):
+        assert pattern.fullmatch(example)
+    assert "k" in kernels("__global__ void k() {}", options=tuple(examples))
+
+
+def test_errors_and_warnings_carry_the_users_line_numbers():
+    with pytest.raises(Error) as caught:
+        translate("__global__ void k() {\n\n  oops = 1;\n}")
+    assert caught.value.reason == "COMPILE_FAILED"
+    assert re.search(r"kernel\.cu\(3\).*oops", caught.value.details["log"])
+    assert "kernel.cu(2)" in translate("__global__ void k() {\n int unused; }").log
+
+
+@pytest.mark.parametrize("language", [cuda, ptx_language])
+def test_other_devices_are_refused(language):
+    assert language.version(H100)
+    with pytest.raises(Error, match=r"UNSUPPORTED.*NVIDIA"):
+        language.version(replace(H100, form=Form.SPIRV))
+
+
+@pytest.fixture(scope="module")
+def zoo():
+    return translate(
+        """
+        #include <cooperative_groups.h>
+        #include <stdint.h>
+        #include <stdio.h>
+        __device__ __noinline__ int block() { return blockIdx.x + gridDim.y; }
+        struct Shape { __device__ virtual int id() { return blockIdx.z; } };
+        __global__ void map(float* y, int n) {
+            int i = blockIdx.x * blockDim.x + threadIdx.x + 1;
+            size_t j = (size_t)blockIdx.y * blockDim.y + threadIdx.y;
+            if (i < n) y[j * n + i] = sinf(y[j * n + i - 1]);
+        }
+        __global__ void stride(float* y, int n) {
+            for (int i = blockIdx.x * blockDim.x + threadIdx.x; i < n; i += gridDim.x * blockDim.x)
+                atomicAdd(y, 1);
+        }
+        __global__ void helped(int* y) { *y = block(); printf("%d", *y); }
+        __global__ void make(Shape** s) { *s = new Shape; }
+        __global__ void use(Shape** s, int* y) { *y = (*s)->id(); }
+        __global__ void lock(int* m) { while (atomicCAS(m, 0, 1)) {} }
+        __global__ void together() { cooperative_groups::this_grid().sync(); }
+        __global__ void ranked(int* y) { *y = cooperative_groups::this_grid().thread_rank(); }
+        __global__ void __cluster_dims__(2) clustered() {}
+        """,
+        options=("-lineinfo",),
+    )
+
+
+def test_traits_of_compiled_kernels(zoo):
+    def having(trait):
+        return {kernel.name for kernel in zoo.kernels if trait(kernel)}
+
+    assert having(lambda k: not k.uses_groups) == {"map", "lock"}
+    assert having(lambda k: k.polls) == {"lock", "together"}
+    assert having(lambda k: k.cooperative) == {"together"}
+    assert having(lambda k: k.unsplittable) == {"together", "clustered"}
+
+
+def test_rewritten_kernels_assemble_alone_and_together(zoo):
+    for symbols in [[k.symbol for k in zoo.kernels], *([k.symbol] for k in zoo.kernels)]:
+        _, registers = assembler.build(H100, ptx.make_sliceable(ptx.isolate(zoo.code, symbols)))
+        assert set(registers) == {*symbols, "__kernq_stamp"}
+
+
+def test_literals_are_not_state_but_variables_are():
+    stateless = '__global__ void k(float* x) { printf("%f", sinf(*x)); assert(x); }'
+    assert not ptx.has_state(translate(stateless).code)
+    assert ptx.has_state(translate("__device__ int n; __global__ void k() { n++; }").code)
+
+
+def test_a_kernel_is_held_to_the_registers_of_its_original():
+    def build(values):
+        return translate(f"""extern "C" __global__ void __launch_bounds__(256) k(float* x) {{
+            float a[{values}];
+            for (int i = 0; i < {values}; i++) a[i] = x[i * 7];
+            for (int j = 0; j < x[0]; j++)
+                for (int i = 0; i < {values}; i++) a[i] = a[i] * a[(i + 1) % {values}] + 1;
+            for (int i = 0; i < {values}; i++) x[i] = a[i];
+        }}""").code
+
+    lean, hungry = build(4), build(48)
+    free, registers = assembler.build(H100, hungry)
+    assert registers["k"] > 48
+    capped, registers = assembler.build(H100, write(assembler.capped(read(hungry), {"k": 32})))
+    assert registers["k"] <= 32
+    assert assembler.assemble(H100, hungry, lean) == capped
+    assert assembler.assemble(H100, hungry, hungry + b"\n") == free
+
+
+def test_the_assembler_reports_the_users_line_even_after_rewriting():
+    code = b""".version 8.0
+        .target sm_75
+        .address_size 64
+        .entry unused() { ret; }
+        .entry k() { .reg .u32 a;
+            mov.u32 a, %ctaid.x;
+            frobnicate a;
+        }"""
+    with pytest.raises(Error, match=r"(?s)COMPILE_FAILED.*line 7.*frobnicate"):
+        assembler.assemble(H100, ptx.make_sliceable(ptx.isolate(code, ["k"])), code)
