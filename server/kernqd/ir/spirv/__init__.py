@@ -1,0 +1,29 @@
+"""The passes on SPIR-V, in its dialect for OpenCL and SYCL. See `kernqd.ir.Passes`."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from kernqd.ir.signature import Signature
+from kernqd.ir.spirv import isolation, signature, slicing
+from kernqd.ir.spirv.binary import read, write
+
+
+def signatures(code: bytes) -> list[Signature]:
+    return signature.signatures(read(code))
+
+
+def has_state(code: bytes) -> bool:
+    return signature.has_state(read(code))
+
+
+def undefined_names(code: bytes) -> list[str]:
+    return signature.undefined_names(read(code))
+
+
+def isolate(code: bytes, symbols: Collection[str]) -> bytes:
+    return write(isolation.isolate(read(code), symbols))
+
+
+def make_sliceable(code: bytes) -> bytes:
+    return write(slicing.make_sliceable(read(code)))

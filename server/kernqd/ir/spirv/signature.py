@@ -1,0 +1,67 @@
+"""Describes a module: its kernels, its state, and what it leaves undefined."""
+
+from __future__ import annotations
+
+from kernqd.ir.signature import Signature
+from kernqd.ir.spirv import graph
+from kernqd.ir.spirv.built_ins import built_in_variables
+from kernqd.ir.spirv.layout import layouts
+from kernqd.ir.spirv.module import Module
+from kernqd.ir.spirv.opcodes import Decoration, Op, Storage
+from kernqd.ir.spirv.parameters import ParameterReader
+from kernqd.ir.spirv.traits import Traits
+
+_ENQUEUES = (
+    "It enqueues kernels from the device, which kernq cannot schedule. "
+    "Launch them from the client instead."
+)
+_NOT_STATE = frozenset({Storage.UNIFORM_CONSTANT, Storage.INPUT, Storage.WORKGROUP})
+
+
+def signatures(module: Module) -> list[Signature]:
+    sizes = layouts(module)
+    reader = ParameterReader(module, sizes)
+    traits = Traits(module)
+    described = []
+    for entry in module.entry_points:
+        kernel = entry.function
+        cooperative = kernel in traits.grid_barrier
+        described.append(
+            Signature(
+                name=entry.symbol,
+                symbol=entry.symbol,
+                parameters=reader.parameters(entry),
+                required_group=traits.required_group(entry),
+                local_bytes=traits.local_bytes(entry, sizes),
+                uses_groups=traits.uses_groups(entry),
+                has_loops=kernel in traits.looping,
+                polls=kernel in traits.polling,
+                needs_fp64=kernel in traits.fp64,
+                needs_fp16=kernel in traits.fp16,
+                cooperative=cooperative,
+                unsplittable="it synchronises the whole grid" if cooperative else "",
+                unsupported=_ENQUEUES if kernel in traits.enqueuing else reader.refusal(entry),
+            )
+        )
+    return described
+
+
+def has_state(module: Module) -> bool:
+    used = _used_by_kernels(module)
+    return any(
+        variable.result in used
+        and variable.operands[0] not in _NOT_STATE
+        and not module.decorations(variable.result, Decoration.CONSTANT)
+        for variable in module.declared(Op.VARIABLE)
+    )
+
+
+def undefined_names(module: Module) -> list[str]:
+    """Name the functions and variables, other than built-ins, that kernels use and none defines."""
+    used = _used_by_kernels(module)
+    return sorted(name for key, name in module.imports.items() if key in used)
+
+
+def _used_by_kernels(module: Module) -> set[int]:
+    kernels = [entry.function for entry in module.entry_points]
+    return graph.reach(graph.dependencies(module), kernels) - built_in_variables(module).keys()
