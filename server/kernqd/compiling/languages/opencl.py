@@ -58,8 +58,10 @@ _SPIRV_EXTENSIONS = (
 )
 
 # Portable code tests for these macros, and would then call functions that no SYCL device has.
-_FOREIGN_FEATURES = ("cl_amd_media_ops", "cl_amd_media_ops2")
-_FP64_FEATURES = ("cl_khr_fp64", "__opencl_c_fp64")
+_NO_FOREIGN_FEATURES = "-cl_amd_media_ops,-cl_amd_media_ops2"
+# Left unsaid, `double` exists but the built-in functions have no overloads for it.
+_FP64 = "+cl_khr_fp64,+__opencl_c_fp64"
+_NO_FP64 = "-cl_khr_fp64,-__opencl_c_fp64"
 
 _SIZE, _BYTES, _LOG, _RELEASE = 0, 1, 4, 5  # slots in the virtual table of a result
 
@@ -78,9 +80,9 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
     if not device.fp64:
         # As with the device's own compiler, a constant such as 0.1 is then a float. Source that
         # does need doubles is compiled again, so that only the kernels that use them are refused.
-        code, log = _compile(source, without=(*_FOREIGN_FEATURES, *_FP64_FEATURES))
+        code, log = _compile(source, fp64=False)
     if not code:
-        code, log = _compile(source, without=_FOREIGN_FEATURES)
+        code, log = _compile(source, fp64=True)
     if not code:
         raise compile_failed(log)
     return describe(code, log)
@@ -95,7 +97,7 @@ def _prelude(source: Source) -> str:
     return "".join(["#pragma OPENCL EXTENSION cl_khr_fp16 : enable\n", *defines])
 
 
-def _compile(source: Source, without: Collection[str]) -> tuple[bytes, str]:
+def _compile(source: Source, *, fp64: bool) -> tuple[bytes, str]:
     """Return the SPIR-V, which is empty if the source is wrong, and the log."""
     headers = {**source.headers, _PRELUDE_NAME: _prelude(source)}
     has_standard = any(option.startswith("-cl-std=") for option in source.options)
@@ -105,7 +107,7 @@ def _compile(source: Source, without: Collection[str]) -> tuple[bytes, str]:
     extra_options = [
         "-emit-spirv -triple spir64-unknown-unknown",
         "--spirv-ext=-all," + ",".join(f"+{name}" for name in _SPIRV_EXTENSIONS),
-        "-cl-ext=" + ",".join(f"-{name}" for name in without),
+        f"-cl-ext={_NO_FOREIGN_FEATURES},{_FP64 if fp64 else _NO_FP64}",
         f"-include {_PRELUDE_NAME}",
     ]
     result = ctypes.c_void_p()
