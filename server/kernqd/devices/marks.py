@@ -19,7 +19,7 @@ class Marks:
     """`SIZE` bytes of host memory that the device can reach, laid out as in `kernqd.ir.marks`."""
 
     def __init__(self, address: int) -> None:
-        self._bytes = np.frombuffer((ctypes.c_uint8 * SIZE).from_address(address), np.uint8)
+        self._bytes = np.ctypeslib.as_array((ctypes.c_uint8 * SIZE).from_address(address))
         self._bytes[:] = 0
 
     def set_stop(self, stop: bool) -> None:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from cuda.bindings import driver as cu
 
 from kernq.errors import Error, Reason
@@ -75,7 +73,7 @@ def _describe(index: int, driver: str) -> DeviceInfo:
     device = checked(cu.cuDeviceGet(index), Reason.UNAVAILABLE)
 
     def get(name: str) -> int:
-        attribute: Any = cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{name}"]
+        attribute = getattr(cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(checked(cu.cuDeviceGetAttribute(attribute, device), Reason.UNAVAILABLE))
 
     def triple(name: str) -> Triple:

@@ -16,10 +16,11 @@ _LITERAL = re.compile(r"\$str(\$\d+)?|_\$_str\w*|__unnamed_\d+|__const[_$][\w$]*
 
 def has_state(module: Module) -> bool:
     graph = Graph(module)
+    used = graph.reach(kernel.name for kernel in module.kernels())
     # One kernel may leave a function's address in a buffer for another to call, as an object
     # with virtual functions does. The address holds only within one loaded module.
-    return bool(graph.pointed_to) or any(
-        declaration.space in (".global", ".const") and not _LITERAL.fullmatch(name)
+    return not used.isdisjoint(graph.pointed_to) or any(
+        name in used and declaration.space in (".global", ".const") and not _LITERAL.fullmatch(name)
         for name, declaration in graph.variables.items()
     )
 
