@@ -1,0 +1,50 @@
+# Each target sets up what it needs in .venv. Python 3.11 or later and make are enough.
+
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/uv pip install --quiet
+GENERATOR := .venv/generator
+STUBS_TO ?= client
+
+.PHONY: setup demo test lint stubs check-stubs bench
+
+setup: .venv/installed
+
+demo: setup
+	$(BIN)/kernq demo
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks
+
+stubs: $(GENERATOR)/installed
+	PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
+		--python_out=$(STUBS_TO) --mypy_out=quiet:$(STUBS_TO) proto/kernq/v1/*.proto
+	PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
+		--grpc_python_out=$(STUBS_TO) --mypy_grpc_out=quiet:$(STUBS_TO) proto/kernq/v1/service.proto
+
+check-stubs:
+	rm -rf .venv/fresh-stubs && mkdir -p .venv/fresh-stubs
+	$(MAKE) stubs STUBS_TO=.venv/fresh-stubs
+	diff -r -x __init__.py -x __pycache__ .venv/fresh-stubs/kernq/v1 client/kernq/v1
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --constraint requirements/dev.txt uv
+
+.venv/installed: pyproject.toml requirements/dev.txt | $(BIN)/uv
+	$(INSTALL) --python $(BIN)/python --requirement requirements/dev.txt --editable '.[sycl,cuda]'
+	touch $@
+
+$(GENERATOR)/installed: requirements/stubs.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python $(GENERATOR)
+	$(INSTALL) --python $(GENERATOR)/bin/python --requirement $<
+	touch $@

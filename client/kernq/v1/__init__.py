@@ -1,0 +1,1 @@
+"""Stubs generated from proto/kernq/v1 by `make stubs`."""
