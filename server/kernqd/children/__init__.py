@@ -1,0 +1,1 @@
+"""What compilers and workers have in common: how they start, talk and end."""

@@ -1,0 +1,95 @@
+"""A compiler process. It takes one request at a time, and lives on for its user's next."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kernq.errors import Error, Reason
+from kernqd.children import inside
+from kernqd.children.wire import Failed, Message
+from kernqd.compiling import languages
+from kernqd.compiling.messages import (
+    Begun,
+    Build,
+    Built,
+    Found,
+    Probe,
+    Probed,
+    Request,
+    Translate,
+    Translated,
+)
+from kernqd.devices.interface import backend_named
+from kernqd.hardware import DeviceInfo
+from kernqd.ir import UntranslatableError, passes_for
+
+
+def probe(request: Probe) -> Probed:
+    try:
+        devices = backend_named(request.backend).discover()
+    except ModuleNotFoundError as error:
+        raise Error(
+            Reason.UNAVAILABLE,
+            f"{error.name} is not installed (pip install 'kernq[{request.backend}]').",
+        ) from None
+    return Probed(tuple(map(_with_languages, devices)))
+
+
+def _with_languages(device: DeviceInfo) -> Found:
+    compilers, missing = {}, {}
+    for name in languages.NAMES:
+        try:
+            compilers[name] = languages.language_named(name).version(device)
+        except Error as error:
+            missing[name] = error.message
+    return Found(device, compilers, missing)
+
+
+def translate(request: Translate, begun: Callable[[], None]) -> Translated:
+    language = languages.language_named(request.source.language)
+    language.version(request.device)
+    passes = passes_for(request.device.form)
+    begun()
+    translation = language.translate(request.source, request.device)
+    return Translated(translation, passes.has_state(translation.code))
+
+
+def build(request: Build, begun: Callable[[], None]) -> Built:
+    device = request.device
+    backend, passes = backend_named(device.backend), passes_for(device.form)
+    backend.discover()
+    begun()
+    original = passes.isolate(request.code, request.symbols)
+    try:
+        return Built(backend.assemble(device, passes.make_sliceable(original), original), "")
+    except UntranslatableError as error:
+        why = f"it could not be rewritten ({error})"
+    except Error as error:
+        if error.reason is not Reason.COMPILE_FAILED:
+            raise
+        # Either the kernel is at a limit that the rewriting takes it over, or it is wrong, and
+        # the next build says so in the user's own terms.
+        why = "it does not build with the few instructions that splitting adds"
+    return Built(backend.assemble(device, original, original), why)
+
+
+def main() -> None:
+    (descriptor,) = inside.begin()
+    link: inside.Link[Request] = inside.Link(descriptor, Request)
+    while True:
+        reply: Message
+        try:
+            match request := link.receive():
+                case Probe():
+                    reply = probe(request)
+                case Translate():
+                    reply = translate(request, lambda: link.send(Begun()))
+                case Build():
+                    reply = build(request, lambda: link.send(Begun()))
+        except Error as error:
+            reply = Failed.of(error)
+        link.send(reply)
+
+
+if __name__ == "__main__":
+    main()

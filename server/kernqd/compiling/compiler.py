@@ -1,0 +1,158 @@
+"""Compiling as the rest of the daemon sees it: cached, and never done twice at once."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import hashlib
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeVar
+
+import structlog
+from msgspec import MsgspecError, Struct, msgpack, structs
+
+import kernqd
+from kernq.errors import Error, Reason
+from kernqd.children.wire import Failed
+from kernqd.compiling.cache import DiskCache
+from kernqd.compiling.messages import Build, Built, Found, Probe, Probed, Translate, Translated
+from kernqd.compiling.pool import CompilerPool
+from kernqd.compiling.process import Caps
+from kernqd.compiling.source import Source
+from kernqd.hardware import DeviceInfo
+from kernqd.settings import Settings
+from kernqd.users import User
+
+Product = TypeVar("Product", Translated, Built)
+
+_REMEMBERED = (Reason.COMPILE_FAILED, Reason.COMPILE_LIMIT, Reason.UNSUPPORTED)
+
+log = structlog.get_logger()
+
+
+class _Entry(Struct):
+    outcome: Translated | Built | Failed
+    caps: Caps  # under which it was made: a cap that was hit is tried again once it is raised
+
+
+@dataclass(eq=False)
+class _Flight:
+    task: asyncio.Task[tuple[Any, bool]]
+    waiters: int = 0
+
+
+class Compiler:
+    def __init__(self, settings: Settings) -> None:
+        self._caps = Caps(settings.compile_seconds, settings.compile_memory)
+        self._cache = DiskCache(settings.cache_dir, settings.cache_size)
+        self._pool = CompilerPool(settings.compile_slots)
+        self._flights: dict[tuple[str, str], _Flight] = {}
+        self._own_version = _own_version()
+
+    async def probe(self, backend: str) -> Sequence[Found]:
+        """List a back end's devices. The process that looked stays warm for the first compile."""
+        async with self._pool.borrow(None) as process:
+            try:
+                probed = await process.ask(Probe(backend), Probed, self._caps, "finding devices")
+            except Error:
+                self._pool.dismiss(process)
+                raise
+        return probed.devices
+
+    def key(self, source: Source, device: Found) -> str:
+        """Name all that decides the machine code. Two cards of one model get the same key."""
+        model = structs.replace(device.info, index=0, memory=0, max_allocation=0)
+        return _digest(self._own_version, source, model, device.compilers[source.language])
+
+    async def translate(
+        self, user: User, key: str, source: Source, device: DeviceInfo
+    ) -> tuple[Translated, bool]:
+        """Return the program in the device's form, and whether that took no compile."""
+        return await self._share(user, key, Translate(source, device), Translated, "the program")
+
+    async def build(
+        self, user: User, key: str, request: Build, subject: str
+    ) -> Built:
+        built, _ = await self._share(user, key, request, Built, subject)
+        return built
+
+    async def close(self) -> None:
+        await self._pool.close()
+
+    async def _share(
+        self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
+    ) -> tuple[Product, bool]:
+        """Join the flight for this key, or start it. It is given up when all have left."""
+        name = (user.name, key)
+        flight = self._flights.get(name)
+        joined = flight is not None
+        if flight is None:
+            task = asyncio.create_task(self._obtain(user, key, request, kind, subject))
+            flight = self._flights[name] = _Flight(task)
+        flight.waiters += 1
+        try:
+            product, cached = await asyncio.shield(flight.task)
+            return product, cached or joined
+        finally:
+            flight.waiters -= 1
+            if not flight.waiters:
+                flight.task.cancel()
+                del self._flights[name]
+
+    async def _obtain(
+        self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
+    ) -> tuple[Product, bool]:
+        outcome = await asyncio.to_thread(self._recall, user, key)
+        if isinstance(outcome, kind):
+            return outcome, True
+        if isinstance(outcome, Failed):
+            error = outcome.error()
+            error.details["cached"] = True
+            raise error
+        async with self._pool.borrow(user.name) as process:
+            began, result = time.monotonic(), "cancelled"
+            try:
+                product = await process.ask(request, kind, self._caps, subject)
+                result = "ok"
+            except Error as error:
+                result = error.reason
+                if error.reason in _REMEMBERED:
+                    await asyncio.to_thread(self._remember, user, key, Failed.of(error))
+                raise
+            finally:
+                stage = type(request).__name__.lower()
+                seconds = round(time.monotonic() - began, 3)
+                log.info("compiled", user=user.name, stage=stage, result=result, seconds=seconds)
+        await asyncio.to_thread(self._remember, user, key, product)
+        return product, False
+
+    def _recall(self, user: User, key: str) -> Translated | Built | Failed | None:
+        with contextlib.suppress(MsgspecError):
+            entry = msgpack.decode(self._cache.get(user.name, key) or b"", type=_Entry)
+            outcome = entry.outcome
+            hit_cap = isinstance(outcome, Failed) and outcome.reason is Reason.COMPILE_LIMIT
+            if not hit_cap or entry.caps == self._caps:
+                return outcome
+        return None
+
+    def _remember(self, user: User, key: str, outcome: Translated | Built | Failed) -> None:
+        self._cache.put(user.name, key, msgpack.encode(_Entry(outcome, self._caps)))
+
+
+def build_key(program_key: str, symbols: Sequence[str]) -> str:
+    return _digest(program_key, symbols)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(msgpack.encode(parts)).hexdigest()
+
+
+def _own_version() -> str:
+    """A digest of the code that has a hand in what is built: any change to it empties the cache."""
+    root = Path(kernqd.__path__[0])
+    folders = (root / "ir", root / "compiling", root / "devices")
+    files = sorted(path for folder in folders for path in folder.rglob("*.*"))
+    return _digest([path.read_bytes() for path in files if path.suffix != ".pyc"])

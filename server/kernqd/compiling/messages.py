@@ -1,0 +1,54 @@
+"""What the daemon and a compiler process say to each other. The last two are also cached."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from kernqd.children.wire import Failed, Message
+from kernqd.compiling.source import Source, Translation
+from kernqd.hardware import DeviceInfo
+
+
+class Probe(Message, frozen=True):
+    backend: str
+
+
+class Translate(Message, frozen=True):
+    source: Source
+    device: DeviceInfo
+
+
+class Build(Message, frozen=True):
+    code: bytes
+    symbols: tuple[str, ...]
+    device: DeviceInfo
+
+
+Request = Probe | Translate | Build
+
+
+class Begun(Message, frozen=True):
+    """The tools are loaded, and the user's code comes next. The caps count from here."""
+
+
+class Found(Struct, frozen=True):
+    info: DeviceInfo
+    compilers: dict[str, str]  # the version of each language's compiler
+    missing: dict[str, str]  # why each other language is not to be had
+
+
+class Probed(Message, frozen=True):
+    devices: tuple[Found, ...]
+
+
+class Translated(Message, frozen=True):
+    translation: Translation
+    stateful: bool  # its kernels share global variables, so they are built and loaded together
+
+
+class Built(Message, frozen=True):
+    image: bytes
+    why_whole: str  # why it could not be made sliceable, as a clause
+
+
+Reply = Begun | Probed | Translated | Built | Failed

@@ -1,0 +1,1 @@
+"""The checks before a launch, and the choice of its geometry. Pure."""

@@ -1,0 +1,142 @@
+"""Checks a launch's arguments against the compiled signature, and packs them."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Sequence
+
+from kernq._units import counted
+from kernq.errors import Error, Reason
+from kernqd.ir.signature import DataType, Kind, Parameter, Passing, Signature
+from kernqd.planning.datatypes import array_mismatch, declared, matching_dtype, value_mismatch
+from kernqd.planning.plan import Bound, LocalBytes
+from kernqd.planning.request import Argument, Layout, Local, Slot, Value
+
+_FLOATS = {2: struct.Struct("<e"), 4: struct.Struct("<f"), 8: struct.Struct("<d")}
+
+
+class _MismatchError(Exception):
+    """What was passed, and what to do about it."""
+
+    def __init__(self, given: str, advice: str, **details: object) -> None:
+        self.given, self.advice, self.details = given, advice, details
+
+
+def bind_arguments(
+    kernel: Signature, arguments: Sequence[Argument], slots: Sequence[Layout]
+) -> tuple[Bound, ...]:
+    """Return each parameter's value, or raise `INVALID_ARGUMENT`."""
+    parameters = kernel.parameters
+    if len(arguments) != len(parameters):
+        listed = ", ".join(f"{declared(p)} {p.name}".strip() for p in parameters)
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"Kernel '{kernel.name}' takes {counted(len(parameters), 'argument')}, "
+            f"and got {len(arguments)}.\nIt is declared as {kernel.name}({listed}).",
+            kernel=kernel.name,
+            expected=len(parameters),
+            given=len(arguments),
+        )
+    bound: list[Bound] = []
+    try:
+        for parameter, argument in zip(parameters, arguments, strict=True):
+            bound.append(_bind(parameter, argument, slots))
+    except _MismatchError as mismatch:
+        index = len(bound)
+        parameter = parameters[index]
+        raise Error(
+            Reason.INVALID_ARGUMENT,
+            f"{name_argument(kernel, index)} is {declared(parameter)}, and got "
+            f"{mismatch.given}.\n{mismatch.advice}",
+            kernel=kernel.name,
+            argument=parameter.name or index,
+            position=index,
+            expected=declared(parameter),
+            **mismatch.details,
+        ) from None
+    return tuple(bound)
+
+
+def name_argument(kernel: Signature, index: int) -> str:
+    name = kernel.parameters[index].name
+    label = f"'{name}'" if name else str(index)
+    return f"Argument {label} of kernel '{kernel.name}'"
+
+
+def _bind(parameter: Parameter, argument: Argument, slots: Sequence[Layout]) -> Bound:
+    passing, type = parameter.passing, parameter.type
+    if passing is Passing.LOCAL:
+        if not isinstance(argument, Local):
+            raise _MismatchError(_describe(argument, slots), "Pass kernq.Local(shape, dtype).")
+        if argument.layout.size == 0:
+            raise _MismatchError("local memory of no size", "Give it at least one element.")
+        if array_mismatch(argument.layout, type):
+            dtype = matching_dtype(type) or f"a dtype of {type.size} bytes"
+            raise _MismatchError(_describe(argument, slots), f"Make it whole elements of {dtype}.")
+        return LocalBytes(argument.layout.size)
+    if passing is not Passing.VALUE:
+        if argument is None:
+            return None
+        if isinstance(argument, Slot):
+            if passing is Passing.GLOBAL and (why := array_mismatch(slots[argument.index], type)):
+                raise _MismatchError(_describe(argument, slots), why)
+            return argument.index
+        if passing is Passing.GLOBAL:
+            raise _MismatchError(_describe(argument, slots), "Pass a NumPy array or a Buffer.")
+    if isinstance(argument, Value):
+        if why := value_mismatch(argument.layout, type):
+            raise _MismatchError(_describe(argument, slots), why)
+        return argument.data.ljust(type.size, b"\0")
+    if isinstance(argument, int | float):
+        return _pack_number(argument, type)
+    raise _MismatchError(_describe(argument, slots), "It is passed by value: give a number.")
+
+
+def _pack_number(number: int | float, type: DataType) -> bytes:
+    if type.lanes > 1 or type.kind is Kind.STRUCT or not 0 < type.size <= 16:
+        raise _MismatchError(
+            f"the number {number}", f"Pass a NumPy record or a small array of {type.size} bytes."
+        )
+    if type.kind is Kind.FLOAT:
+        if type.size not in _FLOATS or "bfloat16" in type.name:
+            raise _MismatchError(f"the number {number}", "Pass its bits as a NumPy scalar.")
+        try:
+            return _FLOATS[type.size].pack(number)
+        except OverflowError:
+            raise _MismatchError(
+                f"{number:g}", f"That is too large for {matching_dtype(type)}.", value=number
+            ) from None
+    if isinstance(number, float):
+        advice = (
+            "The code does not give its type, so pass a NumPy scalar such as np.float32."
+            if type.kind is Kind.UNKNOWN
+            else "Pass an int."
+        )
+        raise _MismatchError(f"the float {number}", advice)
+    low, high = _integer_range(type)
+    if not low <= number <= high:
+        raise _MismatchError(
+            str(number), f"It must be from {low} to {high}.", value=number, low=low, high=high
+        )
+    return number.to_bytes(type.size, "little", signed=number < 0)
+
+
+def _integer_range(type: DataType) -> tuple[int, int]:
+    half = 1 << (8 * type.size - 1)
+    if type.kind is Kind.BOOL:
+        return 0, 1
+    low = 0 if type.kind is Kind.UINT else -half
+    return low, (half if type.kind is Kind.INT else 2 * half) - 1
+
+
+def _describe(argument: Argument, slots: Sequence[Layout]) -> str:
+    match argument:
+        case Slot():
+            return f"an array of {slots[argument.index].dtype}"
+        case Local():
+            return f"local memory of {argument.layout.dtype}"
+        case Value():
+            return f"a value of {argument.layout.dtype}"
+        case None:
+            return "None"
+    return f"the number {argument}"

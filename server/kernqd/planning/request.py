@@ -1,0 +1,77 @@
+"""A job as the user asked for it, in plain objects."""
+
+from __future__ import annotations
+
+import math
+
+from msgspec import Struct
+
+_KIND_NAMES = {"i": "int", "u": "uint", "f": "float", "c": "complex"}
+
+
+class Layout(Struct, frozen=True):
+    kind: str  # NumPy's letter: i, u, f, c, b, or V for records
+    item_size: int
+    shape: tuple[int, ...]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def size(self) -> int:
+        return self.item_size * self.count
+
+    @property
+    def dtype(self) -> str:
+        if self.kind in _KIND_NAMES:
+            return f"{_KIND_NAMES[self.kind]}{8 * self.item_size}"
+        return "bool" if self.kind == "b" else f"{self.item_size}-byte records"
+
+
+class Array(Struct, frozen=True):
+    """Device memory that lives as long as the job."""
+
+    layout: Layout
+    upload: bool
+    download: bool
+    inline: bool
+    data: bytes = b""
+
+
+class Value(Struct, frozen=True):
+    layout: Layout
+    data: bytes
+
+
+class Local(Struct, frozen=True):
+    layout: Layout
+
+
+class Slot(Struct, frozen=True):
+    """Device memory: an index into the job's arrays, followed by its buffers."""
+
+    index: int
+    clear: bool = False
+
+
+Argument = int | float | Value | Slot | Local | None
+
+
+class Launch(Struct, frozen=True):
+    program_id: str
+    kernel: str
+    arguments: tuple[Argument, ...]
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...] = ()
+    shared_bytes: int = 0
+    whole: bool = False
+
+
+class JobRequest(Struct, frozen=True):
+    id: str
+    steps: tuple[Launch, ...]
+    arrays: tuple[Array, ...]
+    buffer_ids: tuple[str, ...]
+    time_limit: float | None
+    quiet: bool

@@ -1,0 +1,1 @@
+"""gRPC to plain objects and back."""

@@ -1,0 +1,118 @@
+"""One `Connect` call: a client's requests in, and its jobs' events out."""
+
+from __future__ import annotations
+
+import asyncio
+
+import grpc
+
+from kernq._protocol import INLINE_BYTES
+from kernq.errors import Error, Reason
+from kernq.v1 import job_pb2, service_pb2
+from kernqd.jobs.clients import Client
+from kernqd.jobs.job import Job
+from kernqd.rpc import decode, encode
+from kernqd.rpc.status import Context
+from kernqd.settings import Settings
+
+
+class ClientStream:
+    """Events wait in their jobs' own logs, so a client that stops reading costs no more memory."""
+
+    def __init__(self, client: Client, context: Context, settings: Settings) -> None:
+        self._client, self._context, self._settings = client, context, settings
+        self._news: dict[Job, None] = {}
+        self._sent: dict[Job, int] = {}
+        self._wake = asyncio.Event()
+        self._over = False
+        self._why: BaseException | None = None
+
+    async def serve(self, first: service_pb2.ClientMessage) -> None:
+        client = self._client
+        client.attach(self)
+        reader = asyncio.create_task(self._read(first))
+        try:
+            devices = map(encode.device, client.devices)
+            welcome = service_pb2.Welcome(client_id=client.id, devices=devices)
+            await self._context.write(service_pb2.DaemonMessage(welcome=welcome))
+            await self._write()
+        finally:
+            self._over = True
+            reader.cancel()
+            client.detach(self)
+        if self._why:
+            raise self._why
+
+    def notify(self, job: Job) -> None:
+        self._news[job] = None
+        self._wake.set()
+
+    def forget(self, job: Job) -> None:
+        self._news.pop(job, None)
+        self._sent.pop(job, None)
+
+    def hang_up(self, why: BaseException | None) -> None:
+        self._over, self._why = True, why
+        self._wake.set()
+
+    async def _write(self) -> None:
+        while not self._over:
+            if self._news:
+                await self._context.write(self._next_message())
+            else:
+                self._wake.clear()
+                await self._wake.wait()
+
+    def _next_message(self) -> service_pb2.DaemonMessage:
+        message, size = service_pb2.DaemonMessage(), 0
+        while self._news:
+            job = next(iter(self._news))
+            for sequence, happened in job.events.after(self._sent.get(job, 0)):
+                if size > INLINE_BYTES:
+                    return message
+                event = message.events.add(job_id=job.id, sequence=sequence)
+                encode.event(event, happened)
+                self._sent[job] = sequence
+                size += event.ByteSize()
+            del self._news[job]
+        return message
+
+    async def _read(self, message: service_pb2.ClientMessage) -> None:
+        """Act on messages until the client half-closes, after which it may still listen."""
+        try:
+            while not self._over:
+                await self._act(message)
+                if (message := await self._context.read()) is grpc.aio.EOF:
+                    return
+        except Exception as error:
+            self.hang_up(error)
+
+    async def _act(self, message: service_pb2.ClientMessage) -> None:
+        client = self._client
+        for id in message.release:
+            client.release(id)
+        for id in message.drop_programs:
+            client.drop_program(id)
+        for id in message.drop_buffers:
+            client.drop_buffer(id)
+        for request in message.submit:
+            await self._submit(request)
+        for id in message.uploaded:
+            if job := client.jobs.get(id):
+                job.uploaded()
+        for id in message.cancel:
+            if job := client.jobs.get(id):
+                job.stop(Error(Reason.CANCELLED, "The job was cancelled."))
+        if message.goodbye:
+            client.close()
+
+    async def _submit(self, message: job_pb2.JobRequest) -> None:
+        id = decode.checked_id(message.id)
+        try:
+            request = await decode.job(message)
+        except Error as error:
+            if job := self._client.add_job(id):
+                job.end(error)
+        else:
+            if not self._over and (job := self._client.add_job(id)):
+                job.start(request, self._settings)

@@ -1,0 +1,1 @@
+"""The processes that own device contexts, one for each user and device."""

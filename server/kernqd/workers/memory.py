@@ -1,0 +1,127 @@
+"""A worker's device memory, seen from the daemon: allocations, and bulk copies through trays."""
+
+from __future__ import annotations
+
+import asyncio
+import fcntl
+import itertools
+import mmap
+import os
+from collections import deque
+from collections.abc import AsyncGenerator, AsyncIterable, Callable
+
+from kernq.errors import Error, Reason
+from kernqd.children.process import Channel
+from kernqd.children.wire import Failed, GarbageError
+from kernqd.workers import messages as m
+
+_AHEAD = 3  # Copies in flight for one transfer, so that the network and the device both keep busy.
+
+_Outcome = asyncio.Future[bytes | Error]
+
+
+class WorkerMemory:
+    """A tray is busy only while the worker copies, so a stalled client cannot hold one."""
+
+    def __init__(self, on_fault: Callable[[Error], None]) -> None:
+        self.channel = Channel(m.MemoryReply, self._on_reply, limit=1 << 16)
+        self.descriptor = os.memfd_create("kernqd-trays", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        os.ftruncate(self.descriptor, m.SHARED_BYTES)
+        # A worker that could shrink the file would crash the daemon at its next access.
+        seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+        fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
+        self.shared = mmap.mmap(self.descriptor, m.SHARED_BYTES)
+        self.live: set[int] = set()
+        self._on_fault = on_fault
+        self._handles = itertools.count(1)
+        self._pending: deque[tuple[m.MemoryRequest, _Outcome]] = deque()
+        self._trays: asyncio.LifoQueue[int] = asyncio.LifoQueue()
+        for tray in range(m.TRAYS):
+            self._trays.put_nowait(tray)
+        self._lost: Error | None = None
+
+    async def allocate(self, size: int) -> int:
+        handle = next(self._handles)
+        self.live.add(handle)
+        try:
+            await _result(self._ask(m.Allocate(handle, size)))
+        except BaseException:
+            self.free(handle)
+            raise
+        return handle
+
+    def free(self, handle: int) -> _Outcome:
+        """Return a future that is done when the memory is really back."""
+        self.live.discard(handle)
+        return self._ask(m.Free(handle))
+
+    def flush(self) -> _Outcome:
+        """Return a future that is done when all that was asked so far is."""
+        return self.free(0)
+
+    async def write(self, handle: int, offset: int, chunks: AsyncIterable[bytes]) -> None:
+        flight: deque[_Outcome] = deque()
+        async for chunk in chunks:
+            for start in range(0, len(chunk), m.TRAY_BYTES):
+                part = memoryview(chunk)[start : start + m.TRAY_BYTES]
+                tray = await self._trays.get()
+                self.shared[m.tray_span(tray, len(part))] = part
+                flight.append(self._ask(m.Transfer(handle, offset, len(part), tray, True)))
+                offset += len(part)
+                if len(flight) > _AHEAD:
+                    await _result(flight.popleft())
+        for outcome in flight:
+            await _result(outcome)
+
+    async def read(self, handle: int, offset: int, size: int) -> AsyncGenerator[bytes]:
+        flight: deque[_Outcome] = deque()
+        for start in range(offset, offset + size, m.TRAY_BYTES):
+            length = min(m.TRAY_BYTES, offset + size - start)
+            tray = await self._trays.get()
+            flight.append(self._ask(m.Transfer(handle, start, length, tray, False)))
+            if len(flight) > _AHEAD:
+                yield await _result(flight.popleft())
+        while flight:
+            yield await _result(flight.popleft())
+
+    def fail_all(self, lost: Error) -> None:
+        self._lost = lost
+        self.live.clear()
+        while self._pending:
+            self._settle(*self._pending.popleft(), lost)
+
+    def _ask(self, request: m.MemoryRequest) -> _Outcome:
+        outcome: _Outcome = asyncio.get_running_loop().create_future()
+        if self._lost:
+            self._settle(request, outcome, self._lost)
+        elif isinstance(request, m.Transfer) and request.handle not in self.live:
+            self._settle(request, outcome, Error(Reason.NOT_FOUND, "The buffer has been freed."))
+        else:
+            self._pending.append((request, outcome))
+            self.channel.send(request)
+        return outcome
+
+    def _on_reply(self, reply: m.MemoryReply) -> None:
+        if not self._pending:
+            raise GarbageError("a reply to no request")
+        error = reply.error() if isinstance(reply, Failed) else None
+        if error and error.reason is Reason.KERNEL_FAULT:
+            self._on_fault(error)  # The worker is ended, and that settles all that is pending.
+        else:
+            self._settle(*self._pending.popleft(), error)
+
+    def _settle(self, request: m.MemoryRequest, outcome: _Outcome, error: Error | None) -> None:
+        data = b""
+        if isinstance(request, m.Transfer):
+            if not error and not request.to_device:
+                data = self.shared[m.tray_span(request.tray, request.size)]
+            self._trays.put_nowait(request.tray)
+        if not outcome.done():
+            outcome.set_result(error or data)
+
+
+async def _result(outcome: _Outcome) -> bytes:
+    result = await outcome
+    if isinstance(result, Error):
+        raise Error(result.reason, result.message, **result.details)
+    return result
