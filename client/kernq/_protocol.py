@@ -53,7 +53,9 @@ def own_socket() -> Path:
 
 def encode_error(error: Error) -> error_pb2.Error:
     return error_pb2.Error(
-        reason=error.reason, message=error.message, details_json=json.dumps(error.details, ensure_ascii=False)
+        reason=error.reason,
+        message=error.message,
+        details_json=json.dumps(error.details, ensure_ascii=False),
     )
 
 

@@ -46,7 +46,9 @@ def _parser() -> argparse.ArgumentParser:
             "--" + setting.name.replace("_", "-"),
             action="append" if parse is settings.names else "store",
             default=argparse.SUPPRESS,
-            metavar={settings.size: "SIZE", settings.path: "PATH", settings.names: "NAME"}.get(parse, "N"),
+            metavar={settings.size: "SIZE", settings.path: "PATH", settings.names: "NAME"}.get(
+                parse, "N"
+            ),
             help=f"{setting.metadata['help']} Default: {setting.metadata['default']}.",
         )
     return parser

@@ -73,9 +73,7 @@ class Compiler:
         """Return the program in the device's form, and whether that took no compile."""
         return await self._share(user, key, Translate(source, device), Translated, "the program")
 
-    async def build(
-        self, user: User, key: str, request: Build, subject: str
-    ) -> Built:
+    async def build(self, user: User, key: str, request: Build, subject: str) -> Built:
         built, _ = await self._share(user, key, request, Built, subject)
         return built
 

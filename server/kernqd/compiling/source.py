@@ -4,7 +4,23 @@ from __future__ import annotations
 
 from msgspec import Struct
 
-from kernqd.ir.signature import Signature
+from kernqd.ir.signature import Passing, Signature, Variable
+
+
+class ArgumentType(Struct, frozen=True):
+    passing: Passing  # VALUE for a number, GLOBAL for an array, LOCAL for local memory
+    dtype: str  # NumPy's name, such as "float32"; "int" or "float" for a plain Python number
+    axes: int = 0
+
+
+class Instance(Struct, frozen=True):
+    """One form of a generic kernel. Its signature comes back under this `name`."""
+
+    name: str  # "scale<float, 4>" in C++; any unique text in Python
+    # In Python, where types come from the launch:
+    function: str = ""
+    arguments: tuple[ArgumentType, ...] = ()
+    dimensions: int = 0
 
 
 class Source(Struct, frozen=True):
@@ -18,6 +34,7 @@ class Source(Struct, frozen=True):
     defines: dict[str, str] = {}
     headers: dict[str, str] = {}
     options: tuple[str, ...] = ()
+    instances: tuple[Instance, ...] = ()
 
 
 class Translation(Struct, frozen=True):
@@ -26,3 +43,4 @@ class Translation(Struct, frozen=True):
     code: bytes
     kernels: tuple[Signature, ...]
     log: str = ""
+    variables: tuple[Variable, ...] = ()

@@ -98,6 +98,9 @@ class Kernel(Protocol):
 class Module(Protocol):
     def kernel(self, signature: Signature) -> Kernel: ...
 
+    def variable(self, symbol: str) -> Memory:
+        """Return the memory of a global variable, or raise `UNSUPPORTED`. Freeing it does nothing."""
+
     def unload(self) -> None: ...
 
 

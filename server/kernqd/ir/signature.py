@@ -36,11 +36,28 @@ class Passing(StrEnum):
     UNKNOWN = "unknown"  # eight bytes of raw PTX: a pointer or a number
 
 
+class Measure(StrEnum):
+    COUNT = "count"  # of elements
+    ITEM_SIZE = "item_size"
+    EXTENT = "extent"  # of one axis
+    STRIDE = "stride"  # of one axis, in elements
+    BYTE_STRIDE = "byte_stride"
+
+
+class Derived(Struct, frozen=True):
+    """An integer that describes an array argument, in languages whose arrays know their shape."""
+
+    argument: int  # a position among the arguments that the user passes
+    measure: Measure
+    axis: int = 0
+
+
 class Parameter(Struct, frozen=True):
     name: str  # empty if the code does not keep it
     passing: Passing
     type: DataType  # of the value, or of the elements behind a pointer
     writable: bool = False  # false only if the kernel certainly leaves that memory alone
+    derived: Derived | None = None  # the daemon fills it in, and the user does not see it
 
 
 class Signature(Struct, frozen=True):
@@ -49,6 +66,9 @@ class Signature(Struct, frozen=True):
     name: str  # what the user calls it
     symbol: str  # the entry point in the code
     parameters: tuple[Parameter, ...]
+    generic: bool = False  # only its instances can run: a template, or a Python function
+    slowest_first: bool = False  # its language writes sizes as (z, y, x), as SYCL does
+    dimensions: int = 0  # how many its launches must have; 0 for any
     required_group: Triple | None = None
     local_bytes: int = 0  # local memory that the kernel declares itself
     # False only if it is certain that the result cannot depend on how work-items are grouped.
@@ -60,3 +80,11 @@ class Signature(Struct, frozen=True):
     cooperative: bool = False  # all its groups must be on the device at once
     unsplittable: str = ""  # why it must run whole, as a clause: "it synchronises the whole grid"
     unsupported: str = ""  # why it cannot run at all, and what to send instead, as sentences
+
+
+class Variable(Struct, frozen=True):
+    """A global variable that the host can read and write."""
+
+    name: str  # what the user calls it
+    symbol: str
+    size: int

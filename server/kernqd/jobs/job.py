@@ -161,7 +161,10 @@ class Job:
                 steps = await self._plan(job, modules)
                 await self._wait_for_room(job, accesses)
                 slots = await self._place_arrays(request, job, seat)
-                names = [(module.key, k.symbol) for module, (_, k) in zip(modules, job.kernels, strict=True)]
+                names = [
+                    (module.key, k.symbol)
+                    for module, (_, k) in zip(modules, job.kernels, strict=True)
+                ]
                 start = m.Start(next(_numbers), tuple(names), slots, steps)
                 return await self._execute(request, job, seat, start, settings)
             except Error as error:
@@ -223,7 +226,9 @@ class Job:
                 slots.append(m.Inline(array.layout.size, array.data, array.download))
                 continue
             handle = await seat.worker.memory.allocate(array.layout.size)
-            buffer = self._arrays[index] = Buffer(job.device, seat.worker, handle, array.layout, None)
+            buffer = self._arrays[index] = Buffer(
+                job.device, seat.worker, handle, array.layout, None
+            )
             self._holdings.buffers[self._array_id(index)] = buffer
             slots.append(handle)
             if array.upload:
