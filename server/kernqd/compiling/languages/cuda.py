@@ -13,6 +13,8 @@ from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form
 
+FORM = Form.PTX
+
 OPTIONS = {
     shown: re.compile(pattern)
     for shown, pattern in {
@@ -55,7 +57,7 @@ _STANDARD_HEADERS = {
 
 
 def version(device: DeviceInfo) -> str:
-    if device.form is not Form.PTX:
+    if device.form is not FORM:
         raise Error(
             Reason.UNSUPPORTED,
             f"CUDA C++ runs on NVIDIA GPUs only, and this device is {device.name}. "

@@ -16,6 +16,8 @@ from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form
 
+FORM = Form.SPIRV
+
 _FLAGS = (
     "-cl-denorms-are-zero",
     "-cl-fast-relaxed-math",
@@ -67,10 +69,11 @@ _SIZE, _BYTES, _LOG, _RELEASE = 0, 1, 4, 5  # slots in the virtual table of a re
 
 
 def version(device: DeviceInfo) -> str:
-    if device.form != Form.SPIRV:
+    if intel_runtime.lib_folder() is None:
         raise Error(
             Reason.UNSUPPORTED,
-            f"{device.name} does not run OpenCL C. Send CUDA C++ or PTX, or choose a SYCL device.",
+            "The daemon has no OpenCL C compiler. It comes with Intel's runtime and serves every "
+            "device: run pip install 'kernq[sycl]' where the daemon is installed.",
         )
     return f"opencl-clang {intel_runtime.version()}, fp64={device.fp64}"
 

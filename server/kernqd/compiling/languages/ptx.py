@@ -9,11 +9,13 @@ from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form, passes_for
 
+FORM = Form.PTX
+
 OPTIONS: dict[str, re.Pattern[str]] = {}
 
 
 def version(device: DeviceInfo) -> str:
-    if device.form is not Form.PTX:
+    if device.form is not FORM:
         raise Error(
             Reason.UNSUPPORTED,
             f"PTX runs on NVIDIA GPUs only, and this device is {device.name}. "
@@ -28,4 +30,4 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
             Reason.INVALID_ARGUMENT,
             "PTX is not preprocessed, so defines and headers would have no effect. Leave them out.",
         )
-    return Translation(source.code, tuple(passes_for(Form.PTX).signatures(source.code)))
+    return Translation(source.code, tuple(passes_for(FORM).signatures(source.code)))

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import re
 
-from kernq.errors import Error, Reason
 from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form, spirv
+
+FORM = Form.SPIRV
 
 OPTIONS: dict[str, re.Pattern[str]] = {}
 
@@ -17,11 +18,6 @@ _RESERVED = re.compile(r"_[_A-Z]|llvm\.")
 
 
 def version(device: DeviceInfo) -> str:
-    if device.form != Form.SPIRV:
-        raise Error(
-            Reason.UNSUPPORTED,
-            f"{device.name} does not run SPIR-V. Send CUDA C++ or PTX, or choose a SYCL device.",
-        )
     return "spirv"
 
 

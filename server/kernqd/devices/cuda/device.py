@@ -53,7 +53,7 @@ class CudaDevice:
         return self._heap.allocate(size)
 
     def load(self, image: bytes, sliceable: bool) -> CudaModule:
-        return CudaModule(self._info, self._context, self._lanes, image, sliceable)
+        return CudaModule(self._info, self._heap, self._lanes, image, sliceable)
 
 
 def _start_driver() -> None:

@@ -68,7 +68,7 @@ class Heap:
     """The device's memory pool. It is ordered by streams, where `cuMemFree` waits for all work."""
 
     def __init__(self, device: Any, context: Any) -> None:
-        self._context = context
+        self.context = context
         pool = checked(cu.cuDeviceGetDefaultMemPool(device))
         threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
         checked(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_KEPT_BYTES)))
@@ -83,7 +83,7 @@ class Heap:
     @contextmanager
     def channel(self) -> Iterator[_Channel]:
         """Lend a channel to the calling thread, and wait for what it queues there."""
-        checked(cu.cuCtxSetCurrent(self._context))
+        checked(cu.cuCtxSetCurrent(self.context))
         try:
             channel = self._idle.pop()
         except IndexError:
@@ -129,3 +129,8 @@ class Allocation:
         if not 0 <= offset <= self._size - size:
             raise ValueError(f"{size} bytes at {offset} lie outside an allocation of {self._size}")
         return self.address + offset
+
+
+class GlobalVariable(Allocation):
+    def free(self) -> None:
+        """Leave it alone: it belongs to its module."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from cuda.bindings import driver as cu
@@ -12,6 +13,7 @@ from kernq.errors import Error, Reason
 from kernqd.devices.cuda.assembler import REGISTER_STEP
 from kernqd.devices.cuda.driver import checked
 from kernqd.devices.cuda.launch import CudaLaunch, Entry, Lanes
+from kernqd.devices.cuda.memory import GlobalVariable, Heap
 from kernqd.devices.interface import Argument, Grid, LocalMemory
 from kernqd.hardware import DeviceInfo, KernelLimits
 from kernqd.ir.ptx import piece
@@ -20,6 +22,10 @@ from kernqd.ir.signature import Signature
 _Attribute = cu.CUfunction_attribute
 _WARP = 32
 
+# Local memory that is an argument lies in dynamic shared memory, and the kernel gets its offset.
+# This suits OpenCL's widest type, a vector of 16 longs.
+_LOCAL_ALIGNMENT = 128
+
 # A multiprocessor's registers are in four banks, and each warp lives in one of them.
 _BANKS = 4
 _REGISTERS_PER_BANK = 16384
@@ -27,12 +33,13 @@ _REGISTERS_PER_BANK = 16384
 
 class CudaModule:
     def __init__(
-        self, device: DeviceInfo, context: Any, lanes: Lanes, image: bytes, sliceable: bool
+        self, device: DeviceInfo, heap: Heap, lanes: Lanes, image: bytes, sliceable: bool
     ) -> None:
         self._device = device
-        self._context = context
+        self._heap = heap
+        self._context = heap.context
         self._lanes = lanes
-        checked(cu.cuCtxSetCurrent(context))
+        checked(cu.cuCtxSetCurrent(self._context))
         self._module = checked(cu.cuModuleLoadData(image), Reason.UNSUPPORTED)
         self._stamp = self._function(piece.STAMP_KERNEL) if sliceable else None
 
@@ -41,6 +48,13 @@ class CudaModule:
         function = self._function(signature.symbol)
         entry = Entry(self._context, self._lanes, function, self._stamp, signature.cooperative)
         return CudaKernel(self._device, entry, signature)
+
+    def variable(self, symbol: str) -> GlobalVariable:
+        checked(cu.cuCtxSetCurrent(self._context))
+        status, address, size = cu.cuModuleGetGlobal(self._module, symbol.encode())
+        if status == cu.CUresult.CUDA_ERROR_NOT_FOUND:
+            raise Error(Reason.UNSUPPORTED, f"The program has no variable '{symbol}' on the GPU.")
+        return GlobalVariable(self._heap, int(checked((status, address))), int(size))
 
     def unload(self) -> None:
         checked(cu.cuCtxSetCurrent(self._context))
@@ -76,7 +90,9 @@ class CudaKernel:
         )
 
     def bind(self, arguments: Sequence[Argument], grid: Grid) -> CudaLaunch:
-        values = [_packed(argument) for argument in arguments]
+        values, shared_bytes = _laid_out(arguments, grid.shared_bytes)
+        self._check_shared(shared_bytes, grid.shared_bytes)
+        grid = replace(grid, shared_bytes=shared_bytes)
         # The driver would read as many bytes as the kernel declares, whatever is there.
         if (sizes := [len(value) for value in values]) != self._sizes:
             raise Error(
@@ -110,17 +126,21 @@ class CudaKernel:
             self._waves[threads, shared_bytes] = max(resident, 1) * self._device.compute_units
         return self._waves[threads, shared_bytes]
 
+    def _check_shared(self, size: int, stated: int) -> None:
+        room = self._device.local_memory - self.limits.local_bytes
+        if size > room:
+            what = f"shared_bytes={size}" if size == stated else f"{size} bytes of local memory"
+            raise Error(
+                Reason.INVALID_LAUNCH,
+                f"{what} is too much for kernel '{self._name}' on {self._device.name}. "
+                f"Use {room} or less.",
+                max_shared_bytes=room,
+            )
+
     def _allow_shared(self, size: int) -> None:
         """Opt in to more dynamic shared memory than the 48 KiB that a kernel has by default."""
         if size <= self._dynamic_limit:
             return
-        if size > (room := self._device.local_memory - self.limits.local_bytes):
-            raise Error(
-                Reason.INVALID_LAUNCH,
-                f"shared_bytes={size} is too much for kernel '{self._name}' on "
-                f"{self._device.name}. Use {room} or less.",
-                max_shared_bytes=room,
-            )
         limit = _Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         checked(cu.cuFuncSetAttribute(self._entry.function, limit, size), Reason.INVALID_LAUNCH)
         self._dynamic_limit = size
@@ -129,13 +149,17 @@ class CudaKernel:
         return int(checked(cu.cuFuncGetAttribute(attribute, self._entry.function)))
 
 
-def _packed(argument: Argument) -> bytes:
-    if isinstance(argument, bytes):
-        return argument
-    if isinstance(argument, LocalMemory):
-        raise Error(
-            Reason.INVALID_ARGUMENT,
-            "A CUDA kernel cannot take local memory as an argument. Declare an "
-            "`extern __shared__` array, and give its size as shared_bytes.",
-        )
-    return (0 if argument is None else argument.address).to_bytes(8, "little")
+def _laid_out(arguments: Sequence[Argument], shared_bytes: int) -> tuple[list[bytes], int]:
+    """Return each argument's bytes, and the size of dynamic shared memory with their part of it."""
+    values = []
+    for argument in arguments:
+        if isinstance(argument, bytes):
+            values.append(argument)
+            continue
+        if isinstance(argument, LocalMemory):
+            word = shared_bytes + -shared_bytes % _LOCAL_ALIGNMENT
+            shared_bytes = word + argument.size
+        else:
+            word = 0 if argument is None else argument.address
+        values.append(word.to_bytes(8, "little"))
+    return values, shared_bytes
