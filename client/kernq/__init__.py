@@ -1,1 +1,63 @@
-"""Run your own compute kernels on a shared GPU."""
+"""Run your own compute kernels on a shared GPU.
+
+Names are imported on first use, so that `kernq.errors` can be had without gRPC.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+from kernq.errors import Error, Reason, StillRunning
+
+if TYPE_CHECKING:
+    from kernq._arguments import In, InOut, Local, Out
+    from kernq._buffer import Buffer
+    from kernq._client import Client, connect
+    from kernq._job import Job
+    from kernq._local import local
+    from kernq._program import Kernel, Program
+    from kernq._records import Device, Event, JobInfo, Limits, Parameter, Report, Usage
+    from kernq._steps import Copy, Fill, Launch
+
+__all__ = [
+    "Buffer",
+    "Client",
+    "Copy",
+    "Device",
+    "Error",
+    "Event",
+    "Fill",
+    "In",
+    "InOut",
+    "Job",
+    "JobInfo",
+    "Kernel",
+    "Launch",
+    "Limits",
+    "Local",
+    "Out",
+    "Parameter",
+    "Program",
+    "Reason",
+    "Report",
+    "StillRunning",
+    "Usage",
+    "connect",
+    "local",
+]
+
+_HOMES = ("_arguments", "_records", "_steps", "_buffer", "_job", "_program", "_client", "_local")
+
+
+def __getattr__(name: str) -> object:
+    if name in __all__:
+        for home in _HOMES:
+            if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
+                globals()[name] = found
+                return found
+    raise AttributeError(f"module 'kernq' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ipaddress
 import json
 import os
 import tempfile
@@ -39,6 +40,17 @@ LAYOUT_KINDS = {
 }
 """By NumPy's letter for each kind of dtype."""
 
+MAX_REQUEST = 32 << 20
+"""Arrays come in chunks, but a source or a long list of steps comes in one message."""
+
+WINDOW_BYTES = 24 << 20
+"""The size of the shared memory through which a client on the daemon's host moves arrays."""
+
+MAX_WINDOWS = 4
+
+PEER_SUFFIX = ".peer"
+"""Added to a Unix socket's path, it names the side socket that does what gRPC cannot."""
+
 SYSTEM_SOCKET = Path("/run/kernq/kernq.sock")
 
 
@@ -49,6 +61,13 @@ def own_socket() -> Path:
     if runtime := os.environ.get("XDG_RUNTIME_DIR"):
         return Path(runtime, "kernq", "kernq.sock")
     return Path(tempfile.gettempdir(), f"kernq-{os.getuid()}", "kernq.sock")
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host.strip("[]")).is_loopback
+    except ValueError:
+        return False
 
 
 def encode_error(error: Error) -> error_pb2.Error:

@@ -26,6 +26,7 @@ class Reason(StrEnum):
     UNAUTHENTICATED = "UNAUTHENTICATED"
     NOT_FOUND = "NOT_FOUND"
     UNAVAILABLE = "UNAVAILABLE"
+    STILL_RUNNING = "STILL_RUNNING"
     INTERNAL = "INTERNAL"
 
     def __repr__(self) -> str:
@@ -44,3 +45,19 @@ class Error(Exception):
 
     def __str__(self) -> str:
         return f"{self.reason}: {self.message}"
+
+
+class StillRunning(Error, TimeoutError):
+    """The wait for a job has timed out. The job goes on."""
+
+
+def invalid(message: str, **details: Any) -> Error:
+    return Error(Reason.INVALID_ARGUMENT, message, **details)
+
+
+def at_step(error: Error, step: int, steps: int) -> Error:
+    """Have an error name its step, if the job has several. Steps are counted from 0."""
+    if steps < 2:
+        return error
+    details = error.details | {"step": step}
+    return Error(error.reason, f"In step {step} (of {steps}): {error.message}", **details)

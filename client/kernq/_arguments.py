@@ -1,0 +1,118 @@
+"""Wrappers that say more about an argument than the array alone can."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, ClassVar, SupportsIndex
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from kernq._host import wire_dtype
+from kernq.errors import Error, Reason, invalid
+
+Size = SupportsIndex | Iterable[SupportsIndex]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Directed:
+    array: Any
+    _: KW_ONLY
+    tiled: bool = False
+    halo: int = 0
+
+    sent: ClassVar[bool]
+    fetched: ClassVar[bool]
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.halo, int | np.integer) or not 0 <= self.halo < 1 << 63:
+            raise invalid(f"halo is {self.halo!r}. Give a number of rows.")
+        if self.halo and not (self.tiled and self.sent):
+            raise invalid("A halo is for an input that is tiled: In(a, tiled=True, halo=rows).")
+
+    def __repr__(self) -> str:
+        shape = getattr(self.array, "shape", None)
+        inner = type(self.array).__name__ if shape is None else f"{self.array.dtype}{list(shape)}"
+        tiling = ", tiled=True" * self.tiled + f", halo={self.halo}" * bool(self.halo)
+        return f"{type(self).__name__}({inner}{tiling})"
+
+
+class In(Directed):
+    """An array that is sent, and not written back.
+
+    With `tiled=True` it streams through the device by rows, and the kernel may read `halo` rows
+    on each side of its own.
+    """
+
+    sent, fetched = True, False
+
+
+class Out(Directed):
+    """An array that starts as zeros on the device, and is written back. It may be `tiled`."""
+
+    sent, fetched = False, True
+
+
+class InOut(Directed):
+    """An array that is sent and written back, as a bare one is, but that may be `tiled`."""
+
+    sent, fetched = True, True
+
+
+class Local:
+    """Work-group local memory."""
+
+    def __init__(self, shape: Size, dtype: DTypeLike) -> None:
+        self.shape, self.dtype = shape_and_dtype(shape, dtype, "Local memory")
+
+    def __repr__(self) -> str:
+        return f"Local({self.shape}, {self.dtype})"
+
+
+def sizes(given: Size, name: str, reason: Reason = Reason.INVALID_ARGUMENT) -> tuple[int, ...]:
+    try:
+        if isinstance(given, Iterable) and getattr(given, "ndim", 1):
+            numbers = tuple(map(operator.index, given))
+        else:
+            numbers = (operator.index(given),)  # type: ignore[arg-type]
+    except TypeError:
+        message = f"{name} is {given!r}. Give an int or a tuple of ints (// divides to an int)."
+        raise Error(reason, message) from None
+    if numbers and not 0 <= min(numbers) <= max(numbers) < 1 << 63:
+        raise Error(reason, f"{name} is {given!r}. Sizes run from 0 to 2^63 - 1.")
+    return numbers
+
+
+def shape_and_dtype(
+    shape: Size, dtype: DTypeLike, subject: str
+) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    try:
+        element = np.dtype(dtype)
+    except (TypeError, ValueError):
+        raise invalid(f"{dtype!r} is not a NumPy dtype.") from None
+    return sizes(shape, "shape") + element.shape, wire_dtype(element.base, subject)
+
+
+def as_array(value: object, subject: str) -> tuple[np.ndarray[Any, Any], bool]:
+    """Return a NumPy array for this, and whether writing to it reaches the original."""
+    if type(value) is np.ndarray:
+        return value, value.flags.writeable
+    if isinstance(value, np.ma.MaskedArray):
+        raise invalid(f"{subject} is a masked array. Pass .filled(value) or .data.")
+    try:
+        array = np.asarray(memoryview(value) if isinstance(value, bytes) else value)
+        # What converts by copying gives other memory each time.
+        shared = not array.size or np.may_share_memory(array, np.asarray(value))
+    except Exception as error:
+        raise invalid(f"{subject} cannot be made a NumPy array: {error}") from error
+    return array, bool(shared and array.flags.writeable)
+
+
+def is_array_like(value: object) -> bool:
+    if isinstance(value, np.generic):
+        return False
+    protocols = ("__array__", "__array_interface__", "__array_struct__", "buffer_info")
+    buffers = (bytes, bytearray, memoryview)
+    return isinstance(value, buffers) or any(hasattr(value, name) for name in protocols)

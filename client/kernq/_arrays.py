@@ -1,0 +1,150 @@
+"""The caller's arrays in one job: which are the same, which way each goes, and which clash."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from kernq._arguments import Directed, as_array
+from kernq._host import HostArray, describe, extent, identity, overlap, overlaps_itself
+from kernq.errors import invalid
+from kernq.v1 import job_pb2
+
+_INLINE_BYTES = 256 << 10  # Beyond this, a call of its own is as quick.
+
+
+@dataclass(eq=False, slots=True)
+class JobArray:
+    index: int
+    name: str
+    host: HostArray
+    writable: bool  # If it is not, and comes back, that is only to see that it has not changed.
+    upload: bool
+    step: int  # the last that names it
+    download: bool = False
+    tiled: bool = False
+    halo: int = 0
+    written: list[tuple[int, int]] = field(default_factory=list)  # [start, stop) in bytes
+
+
+class Arrays:
+    """An array has one place on the device, however often the job names it.
+
+    The exception is one launch that has it as `In` and as `Out`: that reads the old values from
+    one place and writes the new ones to another, where later steps find them.
+    """
+
+    def __init__(self) -> None:
+        self.all: list[JobArray] = []
+        self.to_clear: list[JobArray] = []
+        """Those that the current step has as `Out`, and an earlier one has used."""
+        self._places: dict[object, JobArray] = {}
+        self._replacements: dict[object, JobArray] = {}
+        self._step = 0
+        self._read_now: set[object] = set()
+
+    def begin_step(self, step: int, arguments: tuple[object, ...]) -> None:
+        self._places |= self._replacements
+        self._step, self.to_clear, self._replacements = step, [], {}
+        self._read_now = set()
+        if any(isinstance(a, Directed) and not a.sent for a in arguments):
+            sent = [a.array if isinstance(a, Directed) and a.sent else a for a in arguments]
+            self._read_now = {identity(a) for a in sent if isinstance(a, np.ndarray)}
+
+    def place(self, value: object, name: str, subject: str, may_write: bool) -> JobArray:
+        way = value if isinstance(value, Directed) else None
+        array, writable = as_array(way.array if way else value, subject)
+        sent, fetched = (way.sent, way.fetched) if way else (True, may_write)
+        if fetched and writable and overlaps_itself(array):
+            writable = False
+        if way and fetched and not writable:
+            raise invalid(
+                f"{subject} is an output, but results cannot be written to it: it is read-only, "
+                "broadcast, or converts to NumPy only by copying.\nPass a writable NumPy array.",
+                argument=name,
+            )
+        key = identity(array)
+        if way and way.tiled:
+            if not array.ndim:
+                raise invalid(f"{subject} is tiled, and has no rows.", argument=name)
+            placed = self._add(name, HostArray(array, subject), writable, sent)
+            placed.tiled, placed.halo = True, int(way.halo)
+        elif not sent and key in self._read_now:
+            if key not in self._replacements:
+                self._replacements[key] = self._add(name, HostArray(array, subject), True, False)
+            placed = self._replacements[key]
+        elif known := self._places.get(key):
+            placed = known
+            placed.writable |= writable
+            if not sent and placed.step != self._step:
+                self.to_clear.append(placed)
+        else:
+            placed = self._places[key] = self._add(name, HostArray(array, subject), writable, sent)
+        placed.step = self._step
+        placed.download |= fetched
+        return placed
+
+    def finish(self, request: job_pb2.JobRequest) -> None:
+        """Check the arrays against each other, and add them to the request."""
+        current = {*(self._places | self._replacements).values()}
+        for array in self.all:
+            array.download &= array.tiled or array in current
+        self._check_overlaps(several_steps=len(request.steps) > 1, current=current)
+        room = -1 if request.detach or any(array.tiled for array in self.all) else _INLINE_BYTES
+        for array in self.all:
+            host = array.host
+            message = request.arrays.add(upload=array.upload, download=array.download)
+            describe(message.layout, host.dtype, host.array.shape)
+            if host.size <= room:
+                room -= host.size
+                message.inline = True
+                if array.upload:
+                    message.data = host.get(0, host.size)
+                continue
+            message.name, message.tiled, message.halo = array.name, array.tiled, array.halo
+            if request.detach:
+                message.description = json.dumps(np.lib.format.dtype_to_descr(host.dtype))
+
+    def _add(self, name: str, host: HostArray, writable: bool, upload: bool) -> JobArray:
+        self.all.append(JobArray(len(self.all), name, host, writable, upload, self._step))
+        return self.all[-1]
+
+    def _check_overlaps(self, several_steps: bool, current: set[JobArray]) -> None:
+        if len(self.all) < 2 or not any(array.download for array in self.all):
+            return
+        live = [a for a in self.all if a.host.size and (a.tiled or a in current)]
+        spans = sorted((*extent(array.host.array), array.index) for array in live)
+        reaching: list[tuple[int, JobArray]] = []
+        for low, high, index in spans:
+            array = self.all[index]
+            reaching = [(end, other) for end, other in reaching if end > low]
+            for _, other in reaching:
+                why = _clash(other, array, several_steps)
+                if why and overlap(other.host.array, array.host.array):
+                    raise invalid(
+                        f"Arguments '{other.name}' and '{array.name}' overlap in memory, {why}",
+                        arguments=[other.name, array.name],
+                    )
+            reaching.append((high, array))
+
+
+def _clash(a: JobArray, b: JobArray, several_steps: bool) -> str | None:
+    """Say why these two may not share memory, if they may not."""
+    outputs = [array for array in (a, b) if array.download and array.writable]
+    if not outputs or (a.tiled and b.tiled and a.step != b.step):
+        return None
+    if any(array.tiled for array in outputs) or (several_steps and (a.tiled or b.tiled)):
+        return "so that tiles of one could be written over the other.\nUse a separate array."
+    if len(outputs) == 2:
+        return (
+            "and both are written back, so the result would be ambiguous.\n"
+            "Pass a copy of one, or wrap the one that is only read in kernq.In()."
+        )
+    if several_steps:
+        return (
+            "but each has its own copy on the device, so a step would not see what an earlier "
+            "one wrote.\nPass the very same array, or use ranges of one Buffer."
+        )
+    return None

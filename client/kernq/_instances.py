@@ -1,0 +1,48 @@
+"""Names the form of a Python kernel that a launch's arguments call for."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernq._arguments import Directed, Local, as_array, is_array_like
+from kernq._buffer import Buffer
+from kernq._steps import Launch
+from kernq.errors import invalid
+from kernq.v1.program_pb2 import Instance, Parameter
+
+_MARKS = {Parameter.PASSING_LOCAL: "local "}
+
+
+def python_instance(step: Launch) -> Instance:
+    function = step.kernel.name
+    types = [
+        _type(value, f"Argument {position} of kernel '{function}'")
+        for position, value in enumerate(step.arguments)
+    ]
+    dimensions = len(step.global_size)
+    listed = ", ".join(
+        _MARKS.get(type.passing, "")
+        + type.dtype
+        + f"[{type.axes}d]" * (type.passing != Parameter.PASSING_VALUE)
+        for type in types
+    )
+    name = f"{function}<{dimensions}d>({listed})"
+    return Instance(name=name, function=function, arguments=types, dimensions=dimensions)
+
+
+def _type(value: object, subject: str) -> Instance.Type:
+    value = value.array if isinstance(value, Directed) else value
+    if isinstance(value, np.generic | bool | complex):
+        return Instance.Type(passing=Parameter.PASSING_VALUE, dtype=np.asarray(value).dtype.name)
+    if isinstance(value, int | float):
+        dtype = "int" if isinstance(value, int) else "float"
+        return Instance.Type(passing=Parameter.PASSING_VALUE, dtype=dtype)
+    if not isinstance(value, Local | Buffer):
+        if not is_array_like(value):
+            raise invalid(
+                f"{subject} got a {type(value).__name__}.\n"
+                "A Python kernel takes numbers, arrays, Buffers and kernq.Local."
+            )
+        value = as_array(value, subject)[0]
+    passing = Parameter.PASSING_LOCAL if isinstance(value, Local) else Parameter.PASSING_GLOBAL
+    return Instance.Type(passing=passing, dtype=value.dtype.name, axes=len(value.shape))

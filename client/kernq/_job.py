@@ -1,0 +1,127 @@
+"""A job that has been submitted."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+from kernq._follower import JobFollower
+from kernq._link import check_not_forked
+from kernq._records import Event, Report
+from kernq.errors import Error, Reason, StillRunning
+
+
+class Job:
+    """Its results are written to the caller's arrays as soon as it has finished.
+
+    `await job` is `job.result()` for asyncio. Ctrl-C during a wait cancels the job, unless it is
+    detached.
+    """
+
+    def __init__(self, follower: JobFollower, label: str, keep_alive: object) -> None:
+        self._follower, self._label, self._keep_alive = follower, label, keep_alive
+
+    @property
+    def id(self) -> str:
+        return self._follower.id
+
+    def done(self) -> bool:
+        return self._follower.outcome is not None
+
+    def events(self) -> Iterator[Event]:
+        """Yield all the events since submission, as they come. The last is finished or failed."""
+        follower, seen = self._follower, 0
+        while True:
+            with self._interruptible(), follower.changed:
+                while len(follower.events) == seen:
+                    follower.changed.wait()
+                news = follower.events[seen:]
+            seen += len(news)
+            yield from news
+            if news[-1].kind in ("finished", "failed"):
+                return
+
+    def result(self, timeout: float | None = None, *, progress: bool = False) -> Report:
+        """Wait for the end. After `timeout` seconds raise `StillRunning`, and let the job go on."""
+        follower = self._follower
+        with self._interruptible():
+            if progress:
+                from kernq._progress import follow_with_bar
+
+                follow_with_bar(follower, self._label, timeout)
+            else:
+                with follower.changed:
+                    follower.changed.wait_for(self.done, timeout)
+        if isinstance(outcome := follower.outcome, Error):
+            raise outcome
+        if outcome is None:
+            raise StillRunning(
+                Reason.STILL_RUNNING,
+                f"The job has not ended after {timeout:g} s. Wait again, or cancel it.",
+            )
+        return outcome
+
+    def cancel(self) -> None:
+        """Ask for it to stop after the slices in flight. `result` then raises `CANCELLED`."""
+        check_not_forked()
+        self._follower.cancel()
+
+    def __await__(self) -> Generator[Any, None, Report]:
+        import asyncio
+
+        with self._interruptible():
+            yield from asyncio.wrap_future(self._follower.ended()).__await__()
+        return self.result()
+
+    def __repr__(self) -> str:
+        last = self._follower.events[-1:] or [Event("queued")]
+        kind, fraction, error = last[0].kind, last[0].fraction, last[0].error
+        state = f"{fraction:.0%} done" if kind in ("started", "progress", "output") else kind
+        return f"<Job {self.id} {self._label}: {error.reason if error else state}>"
+
+    def _await_acceptance(self, needs_upload: bool) -> None:
+        """Return once the job is queued and no longer reads the caller's arrays."""
+        follower = self._follower
+
+        def settled() -> bool:
+            if follower.outcome is not None or not follower.accepted:
+                return follower.outcome is not None
+            waiting = follower.events[-1].kind == "waiting" and not follower.uploading
+            return not needs_upload or follower.uploaded or waiting
+
+        try:
+            with follower.changed:
+                follower.changed.wait_for(settled)
+            if needs_upload and not follower.uploaded and not self.done():
+                follower.delivery.snapshot()
+                with follower.changed:  # The upload may have begun meanwhile.
+                    follower.changed.wait_for(
+                        lambda: follower.uploaded or not follower.uploading or self.done()
+                    )
+        except BaseException:
+            follower.abandon(_interrupted())
+            raise
+        if not follower.accepted and isinstance(follower.outcome, Error):
+            raise follower.outcome
+
+    def _await_first_event(self) -> None:
+        follower = self._follower
+        with follower.changed:
+            follower.changed.wait_for(lambda: follower.events)
+        if isinstance(error := follower.outcome, Error) and error.details.get("missing") == "job":
+            raise error
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        check_not_forked()
+        try:
+            yield
+        except BaseException:
+            if not self._follower.detached:
+                self._follower.abandon(_interrupted())
+            raise
+
+
+def _interrupted() -> Error:
+    return Error(Reason.CANCELLED, "The wait for the job was interrupted, so it was cancelled.")

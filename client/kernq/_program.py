@@ -1,0 +1,222 @@
+"""Compiled programs and their kernels."""
+
+from __future__ import annotations
+
+import difflib
+import threading
+import weakref
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import DTypeLike
+
+from kernq._arguments import Size, shape_and_dtype, sizes
+from kernq._buffer import Allocation, Buffer
+from kernq._instances import python_instance
+from kernq._protocol import decode_error
+from kernq._records import Limits, Parameter, Report, from_message
+from kernq._steps import Launch, geometry, in_order
+from kernq.errors import Error, Reason, invalid
+from kernq.v1 import program_pb2
+from kernq.v1.buffer_pb2 import CreateBufferRequest
+
+if TYPE_CHECKING:
+    from kernq._client import Client
+    from kernq._job import Job
+
+_PASSING = ("unknown", "value", "global", "local")
+
+
+class Program:
+    """What `Client.compile` returns. `program[name]` is a `Kernel`, and iterating gives the names."""
+
+    def __init__(self, client: Client, request: program_pb2.CompileRequest) -> None:
+        self._client, self._request = client, request
+        self._lock = threading.RLock()
+        self._instances: dict[str, Program] = {}
+        request.program_id = client._new_id()
+        dropper = weakref.finalize(self, client._link.discard, "drop_programs", request.program_id)
+        dropper.atexit = False
+        compiled = self._compile()
+        self.language: str = request.language
+        self.cached: bool = compiled.cached
+        """No compiler had to run."""
+        self.log: str = compiled.log
+        self.variables: dict[str, int] = dict(compiled.variables)
+        """The sizes in bytes of the global variables that `variable` can give."""
+        self._stateful = compiled.stateful
+        self._kernels = {
+            kernel.name: (tuple(map(_parameter, kernel.parameters)), kernel.generic)
+            for kernel in compiled.kernels
+        }
+
+    def __getitem__(self, name: str) -> Kernel:
+        if name in self._kernels:
+            return Kernel(self, name, *self._kernels[name])
+        if isinstance(name, str) and "<" in name and self.language in ("cuda", "sycl"):
+            return self._instance(program_pb2.Instance(name=name))
+        near = difflib.get_close_matches(str(name), self._kernels, n=1)
+        raise invalid(
+            f"The program has no kernel {name!r}. "
+            + (f"Did you mean {near[0]!r}? " if near else "")
+            + f"It has: {', '.join(self._kernels) or 'none'}.",
+            kernels=list(self._kernels),
+        )
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._kernels)
+
+    def variable(self, name: str, dtype: DTypeLike, shape: Size | None = None) -> Buffer:
+        """Return a `__constant__` or `__device__` variable as a buffer, flat by default."""
+        if name not in self.variables:
+            known = ", ".join(self.variables) or "none"
+            raise invalid(f"The program has no variable {name!r}. It has: {known}.")
+        axes, element = shape_and_dtype(() if shape is None else shape, dtype, "The variable")
+        if shape is None:
+            axes = (self.variables[name] // element.itemsize,)
+        request = CreateBufferRequest(program_id=self._id(), variable=name)
+        return Buffer(Allocation(self._client, axes, element, request), axes, element)
+
+    def __repr__(self) -> str:
+        return f"<Program in {self.language}: {', '.join(self._kernels)}>"
+
+    def _compile(self) -> program_pb2.Program:
+        request = program_pb2.CompileRequest()
+        request.CopyFrom(self._request)
+        request.client_id = self._client._link.ensure_open()
+        response = self._client._call("Compile", request, request.client_id)
+        if response.HasField("error"):
+            raise decode_error(response.error)
+        self._client_id = request.client_id
+        compiled: program_pb2.Program = response.program
+        return compiled
+
+    def _id(self) -> str:
+        """Compile again if the daemon has forgotten us."""
+        if self._client_id != self._client._link.ensure_open():
+            self._compile()
+            if self._stateful:
+                raise Error(
+                    Reason.BUFFER_LOST,
+                    "The program's global variables were lost with the connection to the daemon. "
+                    "Set them again.",
+                )
+        return self._request.program_id
+
+    def _instance(self, instance: program_pb2.Instance) -> Kernel:
+        with self._lock:
+            if instance.name not in self._instances:
+                if self._stateful:
+                    raise _late_instance(instance.name)
+                request = program_pb2.CompileRequest()
+                request.CopyFrom(self._request)
+                del request.instances[:]
+                request.instances.append(instance)
+                program = Program(self._client, request)
+                if program._stateful and self._instances:
+                    raise _late_instance(instance.name)
+                self._instances[instance.name] = program
+            program = self._instances[instance.name]
+        return Kernel(program, instance.name, *program._kernels[instance.name])
+
+
+class Kernel:
+    def __init__(
+        self, program: Program, name: str, parameters: tuple[Parameter, ...], generic: bool
+    ) -> None:
+        self.program, self.name, self.parameters = program, name, parameters
+        self.generic = generic
+        """It is a template, or a Python function whose types come from each launch."""
+
+    def step(
+        self,
+        /,
+        *args: Any,
+        global_size: Size | None = None,
+        local_size: Size | None = None,
+        split: bool = True,
+        checked: bool = False,
+        **named: Any,
+    ) -> Launch:
+        """Describe a launch, to go in the list for `Client.run` or `Client.submit`.
+
+        Sizes are in the dimension order of the kernel's own language. CUDA's `grid`, `block` and
+        `shared_bytes` may be given instead. Other keywords are arguments, by parameter name.
+        """
+        grid = block = shared = None
+        if named:
+            names = [parameter.name for parameter in self.parameters]
+            grid, block, shared = (
+                None if word in names[len(args) :] else named.pop(word, None)
+                for word in ("grid", "block", "shared_bytes")
+            )
+            if named:
+                args = in_order(self.name, names, args, named)
+        shared_bytes = sum(sizes(shared, "shared_bytes", Reason.INVALID_LAUNCH)) if shared else 0
+        whole_range, group = geometry(global_size, local_size, grid, block)
+        return Launch(self, args, whole_range, group, shared_bytes, bool(split), bool(checked))
+
+    def run(
+        self, /, *args: Any, time_limit: float | None = None, progress: bool = False, **more: Any
+    ) -> Report:
+        """Launch, wait, and fill the output arrays. It takes all that `step` does.
+
+        `time_limit` is in seconds of device time, and `progress` draws a bar.
+        """
+        step = self.step(*args, **more)
+        return self.program._client.run([step], time_limit=time_limit, progress=progress)
+
+    def submit(
+        self, /, *args: Any, time_limit: float | None = None, detach: bool = False, **more: Any
+    ) -> Job:
+        """Like `run`, without the wait. A detached job outlives the client."""
+        step = self.step(*args, **more)
+        return self.program._client.submit([step], time_limit=time_limit, detach=detach)
+
+    def limits(self) -> Limits:
+        """Build the kernel for its device, and tell how large its groups may be."""
+        client = self.program._client
+        request = program_pb2.DescribeKernelRequest(
+            program_id=self._program_id(), client_id=client._link.ensure_open(), kernel=self.name
+        )
+        return from_message(Limits, client._call("DescribeKernel", request, request.client_id))
+
+    def __repr__(self) -> str:
+        declared = ", ".join(f"{p.type} {p.name}".strip() for p in self.parameters)
+        return f"<Kernel {self.name}({declared})>"
+
+    def _program_id(self) -> str:
+        return self.program._id()
+
+    def _for(self, step: Launch, client: Client) -> Kernel:
+        """Return the kernel that really runs this step."""
+        if self.program._client is not client:
+            message = f"Kernel '{self.name}' was compiled by another client. Compile it with this."
+            raise Error(Reason.NOT_FOUND, message)
+        if not (self.generic and self.program.language == "python"):
+            return self
+        if len(step.arguments) != len(self.parameters):
+            raise invalid(
+                f"Kernel '{self.name}' takes {len(self.parameters)} arguments after its item "
+                f"({', '.join(p.name for p in self.parameters)}), and got {len(step.arguments)}."
+            )
+        return self.program._instance(python_instance(step))
+
+
+def _parameter(message: program_pb2.Parameter) -> Parameter:
+    passing: Any = _PASSING[message.passing] if message.passing < len(_PASSING) else "unknown"
+    return Parameter(
+        name=message.name,
+        type=message.type,
+        passing=passing,
+        writable=message.writable,
+        size=message.size,
+        dtype=message.dtype,
+    )
+
+
+def _late_instance(name: str) -> Error:
+    return invalid(
+        f"The program has global variables, which {name} could not share if it were built now.\n"
+        f"Name it when you compile: compile(..., instances=[{name!r}])."
+    )

@@ -1,0 +1,49 @@
+"""A job's progress bar, in a terminal or a notebook."""
+
+from __future__ import annotations
+
+import math
+import time
+
+from rich.console import Console
+from rich.progress import (
+    BarColumn,
+    Progress,
+    TaskProgressColumn,
+    TextColumn,
+    TimeElapsedColumn,
+    TimeRemainingColumn,
+)
+
+from kernq._follower import JobFollower
+
+_FRAME_SECONDS = 0.1
+
+
+def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) -> None:
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    columns = (
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeElapsedColumn(),
+        TimeRemainingColumn(),
+        TextColumn("{task.fields[note]}", markup=False),
+    )
+    bar = Progress(
+        *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
+    )
+    with bar:
+        task = bar.add_task(label, total=1.0, note="")
+        while True:
+            left = deadline - time.monotonic()
+            with follower.changed:
+                ended = follower.changed.wait_for(
+                    lambda: follower.outcome, min(left, _FRAME_SECONDS)
+                )
+                latest = follower.events[-1:]
+            for event in latest:
+                note = event.text if event.kind == "waiting" else ""
+                bar.update(task, completed=event.fraction, note=note, refresh=True)
+            if ended or left <= _FRAME_SECONDS:
+                return

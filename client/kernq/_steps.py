@@ -1,0 +1,94 @@
+"""The things that a job can do."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
+
+from kernq._arguments import Size, sizes
+from kernq.errors import Error, Reason, invalid
+
+if TYPE_CHECKING:
+    from kernq._program import Kernel
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Launch:
+    """One launch of a kernel, made by `Kernel.step`."""
+
+    kernel: Kernel
+    arguments: tuple[Any, ...]
+    global_size: tuple[int, ...]
+    local_size: tuple[int, ...]
+    shared_bytes: int
+    split: bool
+    checked: bool
+
+    def __repr__(self) -> str:
+        local = f", local_size={self.local_size}" if self.local_size else ""
+        return f"<Launch of {self.kernel.name}, global_size={self.global_size}{local}>"
+
+
+@dataclass(frozen=True, eq=False)
+class Fill:
+    """A step that sets every element of a buffer or an array."""
+
+    target: Any
+    value: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Copy:
+    """A step that copies one buffer or array to another, on the device."""
+
+    source: Any
+    _: KW_ONLY
+    to: Any
+
+
+Step = Launch | Fill | Copy
+
+
+def geometry(
+    global_size: Size | None, local_size: Size | None, grid: Size | None, block: Size | None
+) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Return the global and local sizes, from either way of giving them."""
+    reason = Reason.INVALID_LAUNCH
+    if (global_size is None) == (grid is None):
+        raise Error(reason, "Give either global_size, in work-items, or grid and block.")
+    if local_size is not None and block is not None:
+        raise Error(reason, "local_size and block are two names for one thing. Give one.")
+    group = block if local_size is None else local_size
+    local = () if group is None else sizes(group, "local_size", reason)
+    if global_size is not None:
+        return sizes(global_size, "global_size", reason), local
+    if not local or grid is None:
+        raise Error(reason, "grid counts blocks, so give block too.")
+    groups = sizes(grid, "grid", reason)
+    groups, local = (
+        (*size, *[1] * (len(other) - len(size)))
+        for size, other in [(groups, local), (local, groups)]
+    )
+    return sizes(map(int.__mul__, groups, local), "grid times block", reason), local
+
+
+def in_order(
+    kernel: str, names: list[str], positional: tuple[Any, ...], named: Mapping[str, Any]
+) -> tuple[Any, ...]:
+    """Put the arguments that were given by name in their places."""
+    rest = names[len(positional) :]
+    for name in named:
+        if name not in rest:
+            twice = name in names
+            known = ", ".join(filter(None, names)) or "nameless, so give them by position"
+            raise invalid(
+                f"Argument '{name}' of kernel '{kernel}' is given twice."
+                if twice
+                else f"Kernel '{kernel}' has no parameter '{name}'. Its parameters are {known}.",
+                kernel=kernel,
+                argument=name,
+            )
+    if missing := [name for name in rest if name not in named]:
+        raise invalid(f"Kernel '{kernel}' got no value for {', '.join(missing)}.", kernel=kernel)
+    return (*positional, *(named[name] for name in rest))
