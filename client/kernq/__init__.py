@@ -6,6 +6,7 @@ Names are imported on first use, so that `kernq.errors` can be had without gRPC.
 from __future__ import annotations
 
 import importlib
+import os
 from typing import TYPE_CHECKING
 
 from kernq.errors import Error, Reason, StillRunning
@@ -52,6 +53,8 @@ _HOMES = ("_arguments", "_records", "_steps", "_buffer", "_job", "_program", "_c
 
 def __getattr__(name: str) -> object:
     if name in __all__:
+        # gRPC's own chatter on standard error would only repeat, less clearly, what is raised.
+        os.environ.setdefault("GRPC_VERBOSITY", "NONE")
         for home in _HOMES:
             if found := getattr(importlib.import_module(f"{__name__}.{home}"), name, None):
                 globals()[name] = found

@@ -73,7 +73,7 @@ class Local:
 
 def sizes(given: Size, name: str, reason: Reason = Reason.INVALID_ARGUMENT) -> tuple[int, ...]:
     try:
-        if isinstance(given, Iterable) and getattr(given, "ndim", 1):
+        if isinstance(given, Iterable) and getattr(given, "shape", None) != ():
             numbers = tuple(map(operator.index, given))
         else:
             numbers = (operator.index(given),)  # type: ignore[arg-type]

@@ -3,13 +3,9 @@
 from __future__ import annotations
 
 import json
-import os
 import socket
 from collections.abc import Sequence
 from typing import Any, cast
-
-# gRPC's own chatter on standard error would only repeat, less clearly, what is raised.
-os.environ.setdefault("GRPC_VERBOSITY", "NONE")
 
 import grpc
 

@@ -158,9 +158,9 @@ class JobFollower:
                     self.changed.wait_for(lambda: self.outcome, _REASON_SECONDS)
             self.abandon(error)
         except Exception as cause:
-            error = Error(Reason.INTERNAL, f"The job's arrays could not be moved: {cause!r}")
-            error.__cause__ = cause
-            self.abandon(error)
+            failure = Error(Reason.INTERNAL, f"The job's arrays could not be moved: {cause!r}")
+            failure.__cause__ = cause
+            self.abandon(failure)
 
     def _output(self) -> str:
         return "".join([event.text for event in self.events if event.kind == "output"])

@@ -122,7 +122,7 @@ def extent(array: Array) -> tuple[int, int]:
 
 def overlap(a: Array, b: Array) -> bool:
     try:
-        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[call-overload]
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
     except np.exceptions.TooHardError:
         return True
 

@@ -11,7 +11,9 @@ from collections.abc import Callable, Iterator
 from queue import SimpleQueue
 from typing import Any, Protocol, TypeVar
 
-from kernq._channel import Channel, grpc, refusal
+import grpc
+
+from kernq._channel import Channel, refusal
 from kernq._config import Target
 from kernq._protocol import RESUME_SECONDS
 from kernq.errors import Error, Reason

@@ -28,7 +28,7 @@ _PASSING = ("unknown", "value", "global", "local")
 
 
 class Program:
-    """What `Client.compile` returns. `program[name]` is a `Kernel`, and iterating gives the names."""
+    """Made by `Client.compile`. `program[name]` is a `Kernel`, and iterating gives the names."""
 
     def __init__(self, client: Client, request: program_pb2.CompileRequest) -> None:
         self._client, self._request = client, request

@@ -58,7 +58,7 @@ class RequestWriter:
                 raise invalid(f"A copy cannot convert {source} to {target}. Use a kernel for that.")
         else:
             raise invalid(
-                f"A {type(step).__name__} is no step. Use kernel.step(...), kernq.Fill or kernq.Copy."
+                f"A {type(step).__name__} is no step. Use kernel.step(), kernq.Fill or kernq.Copy."
             )
 
     def _launch(self, step: Launch, into: job_pb2.Launch) -> None:

@@ -75,9 +75,14 @@ class CreateBufferRequest(google.protobuf.message.Message):
     BUFFER_ID_FIELD_NUMBER: builtins.int
     LAYOUT_FIELD_NUMBER: builtins.int
     DROP_BUFFERS_FIELD_NUMBER: builtins.int
+    PROGRAM_ID_FIELD_NUMBER: builtins.int
+    VARIABLE_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     buffer_id: builtins.str
     """Chosen by the client, and unique within it. Asking again for the same id does nothing."""
+    program_id: builtins.str
+    """If these are set, the buffer is a program's global variable, and no new memory."""
+    variable: builtins.str
     @property
     def layout(self) -> Global___Layout: ...
     @property
@@ -91,9 +96,11 @@ class CreateBufferRequest(google.protobuf.message.Message):
         buffer_id: builtins.str = ...,
         layout: Global___Layout | None = ...,
         drop_buffers: collections.abc.Iterable[builtins.str] | None = ...,
+        program_id: builtins.str = ...,
+        variable: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "drop_buffers", b"drop_buffers", "layout", b"layout"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "drop_buffers", b"drop_buffers", "layout", b"layout", "program_id", b"program_id", "variable", b"variable"]) -> None: ...
 
 Global___CreateBufferRequest: typing_extensions.TypeAlias = CreateBufferRequest
 
@@ -186,6 +193,51 @@ class ReadBufferResponse(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
 
 Global___ReadBufferResponse: typing_extensions.TypeAlias = ReadBufferResponse
+
+@typing.final
+class CopyWindowRequest(google.protobuf.message.Message):
+    """A copy between a buffer and a window: memory that a client on the daemon's host has shared."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_ID_FIELD_NUMBER: builtins.int
+    BUFFER_ID_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    WINDOW_FIELD_NUMBER: builtins.int
+    WINDOW_OFFSET_FIELD_NUMBER: builtins.int
+    TO_DEVICE_FIELD_NUMBER: builtins.int
+    client_id: builtins.str
+    buffer_id: builtins.str
+    offset: builtins.int
+    size: builtins.int
+    window: builtins.int
+    window_offset: builtins.int
+    to_device: builtins.bool
+    def __init__(
+        self,
+        *,
+        client_id: builtins.str = ...,
+        buffer_id: builtins.str = ...,
+        offset: builtins.int = ...,
+        size: builtins.int = ...,
+        window: builtins.int = ...,
+        window_offset: builtins.int = ...,
+        to_device: builtins.bool = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "offset", b"offset", "size", b"size", "to_device", b"to_device", "window", b"window", "window_offset", b"window_offset"]) -> None: ...
+
+Global___CopyWindowRequest: typing_extensions.TypeAlias = CopyWindowRequest
+
+@typing.final
+class CopyWindowResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___CopyWindowResponse: typing_extensions.TypeAlias = CopyWindowResponse
 
 @typing.final
 class FreeBufferRequest(google.protobuf.message.Message):

@@ -50,6 +50,10 @@ class Device(google.protobuf.message.Message):
     FP64_FIELD_NUMBER: builtins.int
     LANGUAGES_FIELD_NUMBER: builtins.int
     MISSING_LANGUAGES_FIELD_NUMBER: builtins.int
+    TROUBLE_FIELD_NUMBER: builtins.int
+    MEMORY_HELD_FIELD_NUMBER: builtins.int
+    JOBS_FIELD_NUMBER: builtins.int
+    BUSY_SECONDS_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The back end and an index, such as "cuda:0"."""
     name: builtins.str
@@ -62,6 +66,13 @@ class Device(google.protobuf.message.Message):
     """The most work-items in one group. A kernel's own limit may be lower."""
     local_memory: builtins.int
     fp64: builtins.bool
+    trouble: builtins.str
+    """Why it takes no jobs just now. Empty if it is healthy."""
+    memory_held: builtins.int
+    """Over all users."""
+    jobs: builtins.int
+    busy_seconds: builtins.float
+    """The seconds for which it has been busy since the daemon started."""
     @property
     def languages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The languages that it runs."""
@@ -85,8 +96,12 @@ class Device(google.protobuf.message.Message):
         fp64: builtins.bool = ...,
         languages: collections.abc.Iterable[builtins.str] | None = ...,
         missing_languages: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
+        trouble: builtins.str = ...,
+        memory_held: builtins.int = ...,
+        jobs: builtins.int = ...,
+        busy_seconds: builtins.float = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["compute_units", b"compute_units", "driver", b"driver", "fp64", b"fp64", "id", b"id", "is_gpu", b"is_gpu", "languages", b"languages", "local_memory", b"local_memory", "max_allocation", b"max_allocation", "max_group_size", b"max_group_size", "memory", b"memory", "missing_languages", b"missing_languages", "name", b"name"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "compute_units", b"compute_units", "driver", b"driver", "fp64", b"fp64", "id", b"id", "is_gpu", b"is_gpu", "jobs", b"jobs", "languages", b"languages", "local_memory", b"local_memory", "max_allocation", b"max_allocation", "max_group_size", b"max_group_size", "memory", b"memory", "memory_held", b"memory_held", "missing_languages", b"missing_languages", "name", b"name", "trouble", b"trouble"]) -> None: ...
 
 Global___Device: typing_extensions.TypeAlias = Device
 

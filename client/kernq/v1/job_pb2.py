@@ -26,53 +26,55 @@ from kernq.v1 import buffer_pb2 as kernq_dot_v1_dot_buffer__pb2
 from kernq.v1 import error_pb2 as kernq_dot_v1_dot_error__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12kernq/v1/job.proto\x12\x08kernq.v1\x1a\x15kernq/v1/buffer.proto\x1a\x14kernq/v1/error.proto\"\x8f\x01\n\nJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x05steps\x18\x02 \x03(\x0b\x32\x0e.kernq.v1.Step\x12\x1f\n\x06\x61rrays\x18\x03 \x03(\x0b\x32\x0f.kernq.v1.Array\x12\x17\n\ntime_limit\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05quiet\x18\x05 \x01(\x08\x42\r\n\x0b_time_limit\"i\n\x05\x41rray\x12 \n\x06layout\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x0e\n\x06upload\x18\x02 \x01(\x08\x12\x10\n\x08\x64ownload\x18\x03 \x01(\x08\x12\x0e\n\x06inline\x18\x04 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\"4\n\x04Step\x12\"\n\x06launch\x18\x01 \x01(\x0b\x32\x10.kernq.v1.LaunchH\x00\x42\x08\n\x06\x61\x63tion\"\xa1\x01\n\x06Launch\x12\x12\n\nprogram_id\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12%\n\targuments\x18\x03 \x03(\x0b\x32\x12.kernq.v1.Argument\x12\x13\n\x0bglobal_size\x18\x04 \x03(\x04\x12\x12\n\nlocal_size\x18\x05 \x03(\x04\x12\x14\n\x0cshared_bytes\x18\x06 \x01(\x04\x12\r\n\x05whole\x18\x07 \x01(\x08\"\xd9\x01\n\x08\x41rgument\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x17\n\rlarge_integer\x18\x02 \x01(\x04H\x00\x12\x0e\n\x04real\x18\x03 \x01(\x01H\x00\x12 \n\x05typed\x18\x04 \x01(\x0b\x32\x0f.kernq.v1.ValueH\x00\x12\x0f\n\x05\x61rray\x18\x05 \x01(\rH\x00\x12\x13\n\tbuffer_id\x18\x06 \x01(\tH\x00\x12!\n\x05local\x18\x07 \x01(\x0b\x32\x10.kernq.v1.LayoutH\x00\x12\x0e\n\x04null\x18\x08 \x01(\x08H\x00\x12\r\n\x05\x63lear\x18\t \x01(\x08\x42\x07\n\x05value\"7\n\x05Value\x12 \n\x06layout\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\x86\x07\n\x08JobEvent\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12+\n\x06queued\x18\x03 \x01(\x0b\x32\x19.kernq.v1.JobEvent.QueuedH\x00\x12-\n\x07waiting\x18\x04 \x01(\x0b\x32\x1a.kernq.v1.JobEvent.WaitingH\x00\x12+\n\x06upload\x18\x05 \x01(\x0b\x32\x19.kernq.v1.JobEvent.UploadH\x00\x12-\n\x07started\x18\x06 \x01(\x0b\x32\x1a.kernq.v1.JobEvent.StartedH\x00\x12/\n\x08progress\x18\x07 \x01(\x0b\x32\x1b.kernq.v1.JobEvent.ProgressH\x00\x12+\n\x06output\x18\x08 \x01(\x0b\x32\x19.kernq.v1.JobEvent.OutputH\x00\x12/\n\x08\x66inished\x18\t \x01(\x0b\x32\x1b.kernq.v1.JobEvent.FinishedH\x00\x12!\n\x06\x66\x61iled\x18\n \x01(\x0b\x32\x0f.kernq.v1.ErrorH\x00\x1a\x18\n\x06Queued\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x1a\x16\n\x07Waiting\x12\x0b\n\x03why\x18\x01 \x01(\t\x1aq\n\x06Upload\x12\x37\n\x07\x62uffers\x18\x01 \x03(\x0b\x32&.kernq.v1.JobEvent.Upload.BuffersEntry\x1a.\n\x0c\x42uffersEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\t\n\x07Started\x1a\x1c\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x1a\x16\n\x06Output\x12\x0c\n\x04text\x18\x01 \x01(\t\x1a\xff\x01\n\x08\x46inished\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Report\x12\x37\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\'.kernq.v1.JobEvent.Finished.ArraysEntry\x12\x39\n\x07\x62uffers\x18\x03 \x03(\x0b\x32(.kernq.v1.JobEvent.Finished.BuffersEntry\x1a-\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x1a.\n\x0c\x42uffersEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x42\x06\n\x04kind\"\x99\x01\n\x06Report\x12\x0e\n\x06slices\x18\x01 \x01(\x04\x12\x1d\n\x15longest_slice_seconds\x18\x02 \x01(\x01\x12\x16\n\x0e\x64\x65vice_seconds\x18\x03 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x04 \x01(\x01\x12\x12\n\nlocal_size\x18\x05 \x03(\x04\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\tb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x12kernq/v1/job.proto\x12\x08kernq.v1\x1a\x15kernq/v1/buffer.proto\x1a\x14kernq/v1/error.proto\"\x9f\x01\n\nJobRequest\x12\n\n\x02id\x18\x01 \x01(\t\x12\x1d\n\x05steps\x18\x02 \x03(\x0b\x32\x0e.kernq.v1.Step\x12\x1f\n\x06\x61rrays\x18\x03 \x03(\x0b\x32\x0f.kernq.v1.Array\x12\x17\n\ntime_limit\x18\x04 \x01(\x01H\x00\x88\x01\x01\x12\r\n\x05quiet\x18\x05 \x01(\x08\x12\x0e\n\x06\x64\x65tach\x18\x06 \x01(\x08\x42\r\n\x0b_time_limit\"\xa9\x01\n\x05\x41rray\x12 \n\x06layout\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x0e\n\x06upload\x18\x02 \x01(\x08\x12\x10\n\x08\x64ownload\x18\x03 \x01(\x08\x12\x0e\n\x06inline\x18\x04 \x01(\x08\x12\x0c\n\x04\x64\x61ta\x18\x05 \x01(\x0c\x12\r\n\x05tiled\x18\x06 \x01(\x08\x12\x0c\n\x04halo\x18\x07 \x01(\x04\x12\x0c\n\x04name\x18\x08 \x01(\t\x12\x13\n\x0b\x64\x65scription\x18\t \x01(\t\"t\n\x04Step\x12\"\n\x06launch\x18\x01 \x01(\x0b\x32\x10.kernq.v1.LaunchH\x00\x12\x1e\n\x04\x66ill\x18\x02 \x01(\x0b\x32\x0e.kernq.v1.FillH\x00\x12\x1e\n\x04\x63opy\x18\x03 \x01(\x0b\x32\x0e.kernq.v1.CopyH\x00\x42\x08\n\x06\x61\x63tion\"\xc1\x01\n\x06Launch\x12\x12\n\nprogram_id\x18\x01 \x01(\t\x12\x0e\n\x06kernel\x18\x02 \x01(\t\x12%\n\targuments\x18\x03 \x03(\x0b\x32\x12.kernq.v1.Argument\x12\x13\n\x0bglobal_size\x18\x04 \x03(\x04\x12\x12\n\nlocal_size\x18\x05 \x03(\x04\x12\x14\n\x0cshared_bytes\x18\x06 \x01(\x04\x12\r\n\x05whole\x18\x07 \x01(\x08\x12\x0f\n\x07\x63hecked\x18\x08 \x01(\x08\x12\r\n\x05\x63lear\x18\t \x03(\r\"7\n\x04\x46ill\x12 \n\x06target\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Region\x12\r\n\x05value\x18\x02 \x01(\x0c\"J\n\x04\x43opy\x12 \n\x06source\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Region\x12 \n\x06target\x18\x02 \x01(\x0b\x32\x10.kernq.v1.Region\"j\n\x06Region\x12\x0f\n\x05\x61rray\x18\x01 \x01(\rH\x00\x12\x13\n\tbuffer_id\x18\x02 \x01(\tH\x00\x12 \n\x06layout\x18\x03 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x0e\n\x06offset\x18\x04 \x01(\x04\x42\x08\n\x06memory\"\xea\x01\n\x08\x41rgument\x12\x11\n\x07integer\x18\x01 \x01(\x12H\x00\x12\x17\n\rlarge_integer\x18\x02 \x01(\x04H\x00\x12\x0e\n\x04real\x18\x03 \x01(\x01H\x00\x12 \n\x05typed\x18\x04 \x01(\x0b\x32\x0f.kernq.v1.ValueH\x00\x12\"\n\x06region\x18\x05 \x01(\x0b\x32\x10.kernq.v1.RegionH\x00\x12 \n\x05table\x18\x06 \x01(\x0b\x32\x0f.kernq.v1.TableH\x00\x12!\n\x05local\x18\x07 \x01(\x0b\x32\x10.kernq.v1.LayoutH\x00\x12\x0e\n\x04null\x18\x08 \x01(\x08H\x00\x42\x07\n\x05value\"7\n\x05Value\x12 \n\x06layout\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"\'\n\x05Table\x12\x1e\n\x04rows\x18\x01 \x03(\x0b\x32\x10.kernq.v1.Region\"\xbd\x06\n\x08JobEvent\x12\x0e\n\x06job_id\x18\x01 \x01(\t\x12\x10\n\x08sequence\x18\x02 \x01(\x04\x12+\n\x06queued\x18\x03 \x01(\x0b\x32\x19.kernq.v1.JobEvent.QueuedH\x00\x12-\n\x07waiting\x18\x04 \x01(\x0b\x32\x1a.kernq.v1.JobEvent.WaitingH\x00\x12*\n\x06upload\x18\x05 \x01(\x0b\x32\x18.kernq.v1.JobEvent.PartsH\x00\x12,\n\x08\x64ownload\x18\x06 \x01(\x0b\x32\x18.kernq.v1.JobEvent.PartsH\x00\x12-\n\x07started\x18\x07 \x01(\x0b\x32\x1a.kernq.v1.JobEvent.StartedH\x00\x12/\n\x08progress\x18\x08 \x01(\x0b\x32\x1b.kernq.v1.JobEvent.ProgressH\x00\x12+\n\x06output\x18\t \x01(\x0b\x32\x19.kernq.v1.JobEvent.OutputH\x00\x12/\n\x08\x66inished\x18\n \x01(\x0b\x32\x1b.kernq.v1.JobEvent.FinishedH\x00\x12!\n\x06\x66\x61iled\x18\x0b \x01(\x0b\x32\x0f.kernq.v1.ErrorH\x00\x1a\x18\n\x06Queued\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x1a\x16\n\x07Waiting\x12\x0b\n\x03why\x18\x01 \x01(\t\x1a&\n\x05Parts\x12\x1d\n\x05parts\x18\x01 \x03(\x0b\x32\x0e.kernq.v1.Part\x1a\t\n\x07Started\x1a\x1c\n\x08Progress\x12\x10\n\x08\x66raction\x18\x01 \x01(\x01\x1a\x16\n\x06Output\x12\x0c\n\x04text\x18\x01 \x01(\t\x1a\xd4\x01\n\x08\x46inished\x12 \n\x06report\x18\x01 \x01(\x0b\x32\x10.kernq.v1.Report\x12\x37\n\x06\x61rrays\x18\x02 \x03(\x0b\x32\'.kernq.v1.JobEvent.Finished.ArraysEntry\x12\x1d\n\x05parts\x18\x03 \x03(\x0b\x32\x0e.kernq.v1.Part\x12\x1f\n\x06stored\x18\x04 \x03(\x0b\x32\x0f.kernq.v1.Array\x1a-\n\x0b\x41rraysEntry\x12\x0b\n\x03key\x18\x01 \x01(\r\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\x42\x06\n\x04kind\"c\n\x04Part\x12\r\n\x05\x61rray\x18\x01 \x01(\r\x12\x14\n\x0c\x61rray_offset\x18\x02 \x01(\x04\x12\x0c\n\x04size\x18\x03 \x01(\x04\x12\x11\n\tbuffer_id\x18\x04 \x01(\t\x12\x15\n\rbuffer_offset\x18\x05 \x01(\x04\"\x99\x01\n\x06Report\x12\x0e\n\x06slices\x18\x01 \x01(\x04\x12\x1d\n\x15longest_slice_seconds\x18\x02 \x01(\x01\x12\x16\n\x0e\x64\x65vice_seconds\x18\x03 \x01(\x01\x12\x15\n\rqueue_seconds\x18\x04 \x01(\x01\x12\x12\n\nlocal_size\x18\x05 \x03(\x04\x12\r\n\x05notes\x18\x06 \x03(\t\x12\x0e\n\x06\x64\x65vice\x18\x07 \x01(\tb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kernq.v1.job_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_JOBEVENT_UPLOAD_BUFFERSENTRY']._loaded_options = None
-  _globals['_JOBEVENT_UPLOAD_BUFFERSENTRY']._serialized_options = b'8\001'
   _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._loaded_options = None
   _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._serialized_options = b'8\001'
-  _globals['_JOBEVENT_FINISHED_BUFFERSENTRY']._loaded_options = None
-  _globals['_JOBEVENT_FINISHED_BUFFERSENTRY']._serialized_options = b'8\001'
   _globals['_JOBREQUEST']._serialized_start=78
-  _globals['_JOBREQUEST']._serialized_end=221
-  _globals['_ARRAY']._serialized_start=223
-  _globals['_ARRAY']._serialized_end=328
-  _globals['_STEP']._serialized_start=330
-  _globals['_STEP']._serialized_end=382
-  _globals['_LAUNCH']._serialized_start=385
-  _globals['_LAUNCH']._serialized_end=546
-  _globals['_ARGUMENT']._serialized_start=549
-  _globals['_ARGUMENT']._serialized_end=766
-  _globals['_VALUE']._serialized_start=768
-  _globals['_VALUE']._serialized_end=823
-  _globals['_JOBEVENT']._serialized_start=826
-  _globals['_JOBEVENT']._serialized_end=1728
-  _globals['_JOBEVENT_QUEUED']._serialized_start=1234
-  _globals['_JOBEVENT_QUEUED']._serialized_end=1258
-  _globals['_JOBEVENT_WAITING']._serialized_start=1260
-  _globals['_JOBEVENT_WAITING']._serialized_end=1282
-  _globals['_JOBEVENT_UPLOAD']._serialized_start=1284
-  _globals['_JOBEVENT_UPLOAD']._serialized_end=1397
-  _globals['_JOBEVENT_UPLOAD_BUFFERSENTRY']._serialized_start=1351
-  _globals['_JOBEVENT_UPLOAD_BUFFERSENTRY']._serialized_end=1397
-  _globals['_JOBEVENT_STARTED']._serialized_start=1399
-  _globals['_JOBEVENT_STARTED']._serialized_end=1408
-  _globals['_JOBEVENT_PROGRESS']._serialized_start=1410
-  _globals['_JOBEVENT_PROGRESS']._serialized_end=1438
-  _globals['_JOBEVENT_OUTPUT']._serialized_start=1440
-  _globals['_JOBEVENT_OUTPUT']._serialized_end=1462
-  _globals['_JOBEVENT_FINISHED']._serialized_start=1465
-  _globals['_JOBEVENT_FINISHED']._serialized_end=1720
-  _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._serialized_start=1627
-  _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._serialized_end=1672
-  _globals['_JOBEVENT_FINISHED_BUFFERSENTRY']._serialized_start=1351
-  _globals['_JOBEVENT_FINISHED_BUFFERSENTRY']._serialized_end=1397
-  _globals['_REPORT']._serialized_start=1731
-  _globals['_REPORT']._serialized_end=1884
+  _globals['_JOBREQUEST']._serialized_end=237
+  _globals['_ARRAY']._serialized_start=240
+  _globals['_ARRAY']._serialized_end=409
+  _globals['_STEP']._serialized_start=411
+  _globals['_STEP']._serialized_end=527
+  _globals['_LAUNCH']._serialized_start=530
+  _globals['_LAUNCH']._serialized_end=723
+  _globals['_FILL']._serialized_start=725
+  _globals['_FILL']._serialized_end=780
+  _globals['_COPY']._serialized_start=782
+  _globals['_COPY']._serialized_end=856
+  _globals['_REGION']._serialized_start=858
+  _globals['_REGION']._serialized_end=964
+  _globals['_ARGUMENT']._serialized_start=967
+  _globals['_ARGUMENT']._serialized_end=1201
+  _globals['_VALUE']._serialized_start=1203
+  _globals['_VALUE']._serialized_end=1258
+  _globals['_TABLE']._serialized_start=1260
+  _globals['_TABLE']._serialized_end=1299
+  _globals['_JOBEVENT']._serialized_start=1302
+  _globals['_JOBEVENT']._serialized_end=2131
+  _globals['_JOBEVENT_QUEUED']._serialized_start=1755
+  _globals['_JOBEVENT_QUEUED']._serialized_end=1779
+  _globals['_JOBEVENT_WAITING']._serialized_start=1781
+  _globals['_JOBEVENT_WAITING']._serialized_end=1803
+  _globals['_JOBEVENT_PARTS']._serialized_start=1805
+  _globals['_JOBEVENT_PARTS']._serialized_end=1843
+  _globals['_JOBEVENT_STARTED']._serialized_start=1845
+  _globals['_JOBEVENT_STARTED']._serialized_end=1854
+  _globals['_JOBEVENT_PROGRESS']._serialized_start=1856
+  _globals['_JOBEVENT_PROGRESS']._serialized_end=1884
+  _globals['_JOBEVENT_OUTPUT']._serialized_start=1886
+  _globals['_JOBEVENT_OUTPUT']._serialized_end=1908
+  _globals['_JOBEVENT_FINISHED']._serialized_start=1911
+  _globals['_JOBEVENT_FINISHED']._serialized_end=2123
+  _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._serialized_start=2078
+  _globals['_JOBEVENT_FINISHED_ARRAYSENTRY']._serialized_end=2123
+  _globals['_PART']._serialized_start=2133
+  _globals['_PART']._serialized_end=2232
+  _globals['_REPORT']._serialized_start=2235
+  _globals['_REPORT']._serialized_end=2388
 # @@protoc_insertion_point(module_scope)

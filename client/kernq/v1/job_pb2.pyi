@@ -29,6 +29,7 @@ class JobRequest(google.protobuf.message.Message):
     ARRAYS_FIELD_NUMBER: builtins.int
     TIME_LIMIT_FIELD_NUMBER: builtins.int
     QUIET_FIELD_NUMBER: builtins.int
+    DETACH_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Chosen by the client, and unique among the user's jobs. Sending a job again does not run it
     again, as long as it has not been released.
@@ -36,7 +37,11 @@ class JobRequest(google.protobuf.message.Message):
     time_limit: builtins.float
     """Seconds of device time."""
     quiet: builtins.bool
-    """Leave out the events that only inform: queued, waiting, started and progress."""
+    """Leave out the events that only inform: queued, started and progress."""
+    detach: builtins.bool
+    """Outlive the client. The arrays are kept on the daemon's disk, and none may be inline or tiled.
+    `Queued` comes once they have all arrived.
+    """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Step]: ...
     @property
@@ -51,9 +56,10 @@ class JobRequest(google.protobuf.message.Message):
         arrays: collections.abc.Iterable[Global___Array] | None = ...,
         time_limit: builtins.float | None = ...,
         quiet: builtins.bool = ...,
+        detach: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "id", b"id", "quiet", b"quiet", "steps", b"steps", "time_limit", b"time_limit"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "detach", b"detach", "id", b"id", "quiet", b"quiet", "steps", b"steps", "time_limit", b"time_limit"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_time_limit", b"_time_limit"]) -> typing.Literal["time_limit"] | None: ...
 
 Global___JobRequest: typing_extensions.TypeAlias = JobRequest
@@ -67,6 +73,10 @@ class Array(google.protobuf.message.Message):
     DOWNLOAD_FIELD_NUMBER: builtins.int
     INLINE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    TILED_FIELD_NUMBER: builtins.int
+    HALO_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
     upload: builtins.bool
     """It starts with the client's data, and not with zeros."""
     download: builtins.bool
@@ -76,6 +86,16 @@ class Array(google.protobuf.message.Message):
     The inline arrays of one job may come to 1 MiB.
     """
     data: builtins.bytes
+    tiled: builtins.bool
+    """It streams through the device by rows, for the one launch that names it. A job with such an
+    array has no inline ones.
+    """
+    halo: builtins.int
+    """The rows on each side of a tile that the kernel may read too."""
+    name: builtins.str
+    """What to call it in messages and in a detached job's results."""
+    description: builtins.str
+    """Kept with a detached job's results for the client's own use, such as a record's fields."""
     @property
     def layout(self) -> kernq.v1.buffer_pb2.Layout: ...
     def __init__(
@@ -86,9 +106,13 @@ class Array(google.protobuf.message.Message):
         download: builtins.bool = ...,
         inline: builtins.bool = ...,
         data: builtins.bytes = ...,
+        tiled: builtins.bool = ...,
+        halo: builtins.int = ...,
+        name: builtins.str = ...,
+        description: builtins.str = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "download", b"download", "inline", b"inline", "layout", b"layout", "upload", b"upload"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "description", b"description", "download", b"download", "halo", b"halo", "inline", b"inline", "layout", b"layout", "name", b"name", "tiled", b"tiled", "upload", b"upload"]) -> None: ...
 
 Global___Array: typing_extensions.TypeAlias = Array
 
@@ -97,16 +121,24 @@ class Step(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     LAUNCH_FIELD_NUMBER: builtins.int
+    FILL_FIELD_NUMBER: builtins.int
+    COPY_FIELD_NUMBER: builtins.int
     @property
     def launch(self) -> Global___Launch: ...
+    @property
+    def fill(self) -> Global___Fill: ...
+    @property
+    def copy(self) -> Global___Copy: ...
     def __init__(
         self,
         *,
         launch: Global___Launch | None = ...,
+        fill: Global___Fill | None = ...,
+        copy: Global___Copy | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["action", b"action", "launch", b"launch"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["action", b"action", "launch", b"launch"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["launch"] | None: ...
+    def HasField(self, field_name: typing.Literal["action", b"action", "copy", b"copy", "fill", b"fill", "launch", b"launch"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["action", b"action", "copy", b"copy", "fill", b"fill", "launch", b"launch"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["action", b"action"]) -> typing.Literal["launch", "fill", "copy"] | None: ...
 
 Global___Step: typing_extensions.TypeAlias = Step
 
@@ -121,12 +153,16 @@ class Launch(google.protobuf.message.Message):
     LOCAL_SIZE_FIELD_NUMBER: builtins.int
     SHARED_BYTES_FIELD_NUMBER: builtins.int
     WHOLE_FIELD_NUMBER: builtins.int
+    CHECKED_FIELD_NUMBER: builtins.int
+    CLEAR_FIELD_NUMBER: builtins.int
     program_id: builtins.str
     kernel: builtins.str
     shared_bytes: builtins.int
     """CUDA's dynamic shared memory."""
     whole: builtins.bool
     """Run in one piece."""
+    checked: builtins.bool
+    """Check every access to global memory before it happens."""
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Argument]: ...
     @property
@@ -136,6 +172,10 @@ class Launch(google.protobuf.message.Message):
     @property
     def local_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
         """If empty, the daemon chooses."""
+
+    @property
+    def clear(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Arrays to fill with zeros first, by index."""
 
     def __init__(
         self,
@@ -147,10 +187,88 @@ class Launch(google.protobuf.message.Message):
         local_size: collections.abc.Iterable[builtins.int] | None = ...,
         shared_bytes: builtins.int = ...,
         whole: builtins.bool = ...,
+        checked: builtins.bool = ...,
+        clear: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "global_size", b"global_size", "kernel", b"kernel", "local_size", b"local_size", "program_id", b"program_id", "shared_bytes", b"shared_bytes", "whole", b"whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "checked", b"checked", "clear", b"clear", "global_size", b"global_size", "kernel", b"kernel", "local_size", b"local_size", "program_id", b"program_id", "shared_bytes", b"shared_bytes", "whole", b"whole"]) -> None: ...
 
 Global___Launch: typing_extensions.TypeAlias = Launch
+
+@typing.final
+class Fill(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    TARGET_FIELD_NUMBER: builtins.int
+    VALUE_FIELD_NUMBER: builtins.int
+    value: builtins.bytes
+    """One element."""
+    @property
+    def target(self) -> Global___Region: ...
+    def __init__(
+        self,
+        *,
+        target: Global___Region | None = ...,
+        value: builtins.bytes = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["target", b"target", "value", b"value"]) -> None: ...
+
+Global___Fill: typing_extensions.TypeAlias = Fill
+
+@typing.final
+class Copy(google.protobuf.message.Message):
+    """The two must be of one type and size, and must not overlap."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    SOURCE_FIELD_NUMBER: builtins.int
+    TARGET_FIELD_NUMBER: builtins.int
+    @property
+    def source(self) -> Global___Region: ...
+    @property
+    def target(self) -> Global___Region: ...
+    def __init__(
+        self,
+        *,
+        source: Global___Region | None = ...,
+        target: Global___Region | None = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["source", b"source", "target", b"target"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["source", b"source", "target", b"target"]) -> None: ...
+
+Global___Copy: typing_extensions.TypeAlias = Copy
+
+@typing.final
+class Region(google.protobuf.message.Message):
+    """Device memory: an array or a buffer, or a part of one."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARRAY_FIELD_NUMBER: builtins.int
+    BUFFER_ID_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    OFFSET_FIELD_NUMBER: builtins.int
+    array: builtins.int
+    """An index into `JobRequest.arrays`."""
+    buffer_id: builtins.str
+    offset: builtins.int
+    @property
+    def layout(self) -> kernq.v1.buffer_pb2.Layout:
+        """For a part: what it holds, and the byte at which it starts."""
+
+    def __init__(
+        self,
+        *,
+        array: builtins.int = ...,
+        buffer_id: builtins.str = ...,
+        layout: kernq.v1.buffer_pb2.Layout | None = ...,
+        offset: builtins.int = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["array", b"array", "buffer_id", b"buffer_id", "layout", b"layout", "memory", b"memory"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "buffer_id", b"buffer_id", "layout", b"layout", "memory", b"memory", "offset", b"offset"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["memory", b"memory"]) -> typing.Literal["array", "buffer_id"] | None: ...
+
+Global___Region: typing_extensions.TypeAlias = Region
 
 @typing.final
 class Argument(google.protobuf.message.Message):
@@ -160,24 +278,24 @@ class Argument(google.protobuf.message.Message):
     LARGE_INTEGER_FIELD_NUMBER: builtins.int
     REAL_FIELD_NUMBER: builtins.int
     TYPED_FIELD_NUMBER: builtins.int
-    ARRAY_FIELD_NUMBER: builtins.int
-    BUFFER_ID_FIELD_NUMBER: builtins.int
+    REGION_FIELD_NUMBER: builtins.int
+    TABLE_FIELD_NUMBER: builtins.int
     LOCAL_FIELD_NUMBER: builtins.int
     NULL_FIELD_NUMBER: builtins.int
-    CLEAR_FIELD_NUMBER: builtins.int
     integer: builtins.int
     """Numbers are converted to the parameter's type, if they fit."""
     large_integer: builtins.int
     real: builtins.float
-    array: builtins.int
-    """An index into `JobRequest.arrays`."""
-    buffer_id: builtins.str
     null: builtins.bool
-    clear: builtins.bool
-    """Fill the array with zeros before this launch."""
     @property
     def typed(self) -> Global___Value:
         """Passed as it is. It must match the parameter."""
+
+    @property
+    def region(self) -> Global___Region: ...
+    @property
+    def table(self) -> Global___Table:
+        """A table of pointers."""
 
     @property
     def local(self) -> kernq.v1.buffer_pb2.Layout:
@@ -190,15 +308,14 @@ class Argument(google.protobuf.message.Message):
         large_integer: builtins.int = ...,
         real: builtins.float = ...,
         typed: Global___Value | None = ...,
-        array: builtins.int = ...,
-        buffer_id: builtins.str = ...,
+        region: Global___Region | None = ...,
+        table: Global___Table | None = ...,
         local: kernq.v1.buffer_pb2.Layout | None = ...,
         null: builtins.bool = ...,
-        clear: builtins.bool = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["array", b"array", "buffer_id", b"buffer_id", "integer", b"integer", "large_integer", b"large_integer", "local", b"local", "null", b"null", "real", b"real", "typed", b"typed", "value", b"value"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["array", b"array", "buffer_id", b"buffer_id", "clear", b"clear", "integer", b"integer", "large_integer", b"large_integer", "local", b"local", "null", b"null", "real", b"real", "typed", b"typed", "value", b"value"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["integer", "large_integer", "real", "typed", "array", "buffer_id", "local", "null"] | None: ...
+    def HasField(self, field_name: typing.Literal["integer", b"integer", "large_integer", b"large_integer", "local", b"local", "null", b"null", "real", b"real", "region", b"region", "table", b"table", "typed", b"typed", "value", b"value"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["integer", b"integer", "large_integer", b"large_integer", "local", b"local", "null", b"null", "real", b"real", "region", b"region", "table", b"table", "typed", b"typed", "value", b"value"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["value", b"value"]) -> typing.Literal["integer", "large_integer", "real", "typed", "region", "table", "local", "null"] | None: ...
 
 Global___Argument: typing_extensions.TypeAlias = Argument
 
@@ -221,6 +338,22 @@ class Value(google.protobuf.message.Message):
     def ClearField(self, field_name: typing.Literal["data", b"data", "layout", b"layout"]) -> None: ...
 
 Global___Value: typing_extensions.TypeAlias = Value
+
+@typing.final
+class Table(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ROWS_FIELD_NUMBER: builtins.int
+    @property
+    def rows(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Region]: ...
+    def __init__(
+        self,
+        *,
+        rows: collections.abc.Iterable[Global___Region] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["rows", b"rows"]) -> None: ...
+
+Global___Table: typing_extensions.TypeAlias = Table
 
 @typing.final
 class JobEvent(google.protobuf.message.Message):
@@ -255,38 +388,18 @@ class JobEvent(google.protobuf.message.Message):
         def ClearField(self, field_name: typing.Literal["why", b"why"]) -> None: ...
 
     @typing.final
-    class Upload(google.protobuf.message.Message):
-        """Write these arrays with WriteBuffer, then send `ClientMessage.uploaded`."""
-
+    class Parts(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
-        @typing.final
-        class BuffersEntry(google.protobuf.message.Message):
-            DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-            KEY_FIELD_NUMBER: builtins.int
-            VALUE_FIELD_NUMBER: builtins.int
-            key: builtins.int
-            value: builtins.str
-            def __init__(
-                self,
-                *,
-                key: builtins.int = ...,
-                value: builtins.str = ...,
-            ) -> None: ...
-            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
-        BUFFERS_FIELD_NUMBER: builtins.int
+        PARTS_FIELD_NUMBER: builtins.int
         @property
-        def buffers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
-            """Buffer ids, by index into `JobRequest.arrays`."""
-
+        def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Part]: ...
         def __init__(
             self,
             *,
-            buffers: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+            parts: collections.abc.Iterable[Global___Part] | None = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["buffers", b"buffers"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["parts", b"parts"]) -> None: ...
 
     @typing.final
     class Started(google.protobuf.message.Message):
@@ -344,50 +457,41 @@ class JobEvent(google.protobuf.message.Message):
             ) -> None: ...
             def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
 
-        @typing.final
-        class BuffersEntry(google.protobuf.message.Message):
-            DESCRIPTOR: google.protobuf.descriptor.Descriptor
-
-            KEY_FIELD_NUMBER: builtins.int
-            VALUE_FIELD_NUMBER: builtins.int
-            key: builtins.int
-            value: builtins.str
-            def __init__(
-                self,
-                *,
-                key: builtins.int = ...,
-                value: builtins.str = ...,
-            ) -> None: ...
-            def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
-
         REPORT_FIELD_NUMBER: builtins.int
         ARRAYS_FIELD_NUMBER: builtins.int
-        BUFFERS_FIELD_NUMBER: builtins.int
+        PARTS_FIELD_NUMBER: builtins.int
+        STORED_FIELD_NUMBER: builtins.int
         @property
         def report(self) -> Global___Report: ...
         @property
         def arrays(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.bytes]:
-            """The inline arrays that were wanted back."""
+            """The inline arrays that were wanted back, by index."""
 
         @property
-        def buffers(self) -> google.protobuf.internal.containers.ScalarMap[builtins.int, builtins.str]:
+        def parts(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Part]:
             """The others. Read them with ReadBuffer, then release the job."""
+
+        @property
+        def stored(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Array]:
+            """For a detached job, what each of `parts` holds. They can be read until they expire."""
 
         def __init__(
             self,
             *,
             report: Global___Report | None = ...,
             arrays: collections.abc.Mapping[builtins.int, builtins.bytes] | None = ...,
-            buffers: collections.abc.Mapping[builtins.int, builtins.str] | None = ...,
+            parts: collections.abc.Iterable[Global___Part] | None = ...,
+            stored: collections.abc.Iterable[Global___Array] | None = ...,
         ) -> None: ...
         def HasField(self, field_name: typing.Literal["report", b"report"]) -> builtins.bool: ...
-        def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "buffers", b"buffers", "report", b"report"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["arrays", b"arrays", "parts", b"parts", "report", b"report", "stored", b"stored"]) -> None: ...
 
     JOB_ID_FIELD_NUMBER: builtins.int
     SEQUENCE_FIELD_NUMBER: builtins.int
     QUEUED_FIELD_NUMBER: builtins.int
     WAITING_FIELD_NUMBER: builtins.int
     UPLOAD_FIELD_NUMBER: builtins.int
+    DOWNLOAD_FIELD_NUMBER: builtins.int
     STARTED_FIELD_NUMBER: builtins.int
     PROGRESS_FIELD_NUMBER: builtins.int
     OUTPUT_FIELD_NUMBER: builtins.int
@@ -401,7 +505,11 @@ class JobEvent(google.protobuf.message.Message):
     @property
     def waiting(self) -> Global___JobEvent.Waiting: ...
     @property
-    def upload(self) -> Global___JobEvent.Upload: ...
+    def upload(self) -> Global___JobEvent.Parts:
+        """Move these parts with WriteBuffer or ReadBuffer, then send `ClientMessage.moved`."""
+
+    @property
+    def download(self) -> Global___JobEvent.Parts: ...
     @property
     def started(self) -> Global___JobEvent.Started: ...
     @property
@@ -421,18 +529,48 @@ class JobEvent(google.protobuf.message.Message):
         sequence: builtins.int = ...,
         queued: Global___JobEvent.Queued | None = ...,
         waiting: Global___JobEvent.Waiting | None = ...,
-        upload: Global___JobEvent.Upload | None = ...,
+        upload: Global___JobEvent.Parts | None = ...,
+        download: Global___JobEvent.Parts | None = ...,
         started: Global___JobEvent.Started | None = ...,
         progress: Global___JobEvent.Progress | None = ...,
         output: Global___JobEvent.Output | None = ...,
         finished: Global___JobEvent.Finished | None = ...,
         failed: kernq.v1.error_pb2.Error | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["failed", b"failed", "finished", b"finished", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["failed", b"failed", "finished", b"finished", "job_id", b"job_id", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "sequence", b"sequence", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["queued", "waiting", "upload", "started", "progress", "output", "finished", "failed"] | None: ...
+    def HasField(self, field_name: typing.Literal["download", b"download", "failed", b"failed", "finished", b"finished", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["download", b"download", "failed", b"failed", "finished", b"finished", "job_id", b"job_id", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "sequence", b"sequence", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["queued", "waiting", "upload", "download", "started", "progress", "output", "finished", "failed"] | None: ...
 
 Global___JobEvent: typing_extensions.TypeAlias = JobEvent
+
+@typing.final
+class Part(google.protobuf.message.Message):
+    """Some bytes of one of a job's arrays, and the buffer that stands for them just now."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    ARRAY_FIELD_NUMBER: builtins.int
+    ARRAY_OFFSET_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    BUFFER_ID_FIELD_NUMBER: builtins.int
+    BUFFER_OFFSET_FIELD_NUMBER: builtins.int
+    array: builtins.int
+    array_offset: builtins.int
+    size: builtins.int
+    buffer_id: builtins.str
+    buffer_offset: builtins.int
+    def __init__(
+        self,
+        *,
+        array: builtins.int = ...,
+        array_offset: builtins.int = ...,
+        size: builtins.int = ...,
+        buffer_id: builtins.str = ...,
+        buffer_offset: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["array", b"array", "array_offset", b"array_offset", "buffer_id", b"buffer_id", "buffer_offset", b"buffer_offset", "size", b"size"]) -> None: ...
+
+Global___Part: typing_extensions.TypeAlias = Part
 
 @typing.final
 class Report(google.protobuf.message.Message):

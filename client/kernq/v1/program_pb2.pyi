@@ -64,6 +64,8 @@ class CompileRequest(google.protobuf.message.Message):
     DEFINES_FIELD_NUMBER: builtins.int
     HEADERS_FIELD_NUMBER: builtins.int
     OPTIONS_FIELD_NUMBER: builtins.int
+    INSTANCES_FIELD_NUMBER: builtins.int
+    CHECKED_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     """The client that will launch the program. If empty, the source is only checked and cached."""
     program_id: builtins.str
@@ -71,6 +73,8 @@ class CompileRequest(google.protobuf.message.Message):
     language: builtins.str
     text: builtins.str
     binary: builtins.bytes
+    checked: builtins.bool
+    """Check every launch of this program."""
     @property
     def defines(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.str]: ...
     @property
@@ -79,6 +83,10 @@ class CompileRequest(google.protobuf.message.Message):
 
     @property
     def options(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def instances(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Instance]:
+        """The forms of generic kernels to build."""
+
     def __init__(
         self,
         *,
@@ -90,12 +98,60 @@ class CompileRequest(google.protobuf.message.Message):
         defines: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         headers: collections.abc.Mapping[builtins.str, builtins.str] | None = ...,
         options: collections.abc.Iterable[builtins.str] | None = ...,
+        instances: collections.abc.Iterable[Global___Instance] | None = ...,
+        checked: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["binary", b"binary", "code", b"code", "text", b"text"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["binary", b"binary", "client_id", b"client_id", "code", b"code", "defines", b"defines", "headers", b"headers", "language", b"language", "options", b"options", "program_id", b"program_id", "text", b"text"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["binary", b"binary", "checked", b"checked", "client_id", b"client_id", "code", b"code", "defines", b"defines", "headers", b"headers", "instances", b"instances", "language", b"language", "options", b"options", "program_id", b"program_id", "text", b"text"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["code", b"code"]) -> typing.Literal["text", "binary"] | None: ...
 
 Global___CompileRequest: typing_extensions.TypeAlias = CompileRequest
+
+@typing.final
+class Instance(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    @typing.final
+    class Type(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        PASSING_FIELD_NUMBER: builtins.int
+        DTYPE_FIELD_NUMBER: builtins.int
+        AXES_FIELD_NUMBER: builtins.int
+        passing: Global___Parameter.Passing.ValueType
+        dtype: builtins.str
+        """NumPy's name, such as "float32", or "int" or "float" for a plain Python number."""
+        axes: builtins.int
+        def __init__(
+            self,
+            *,
+            passing: Global___Parameter.Passing.ValueType = ...,
+            dtype: builtins.str = ...,
+            axes: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["axes", b"axes", "dtype", b"dtype", "passing", b"passing"]) -> None: ...
+
+    NAME_FIELD_NUMBER: builtins.int
+    FUNCTION_FIELD_NUMBER: builtins.int
+    ARGUMENTS_FIELD_NUMBER: builtins.int
+    DIMENSIONS_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    """"scale<float, 4>" in C++. In Python, any name: the rest says what is meant."""
+    function: builtins.str
+    dimensions: builtins.int
+    @property
+    def arguments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Instance.Type]: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        function: builtins.str = ...,
+        arguments: collections.abc.Iterable[Global___Instance.Type] | None = ...,
+        dimensions: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "dimensions", b"dimensions", "function", b"function", "name", b"name"]) -> None: ...
+
+Global___Instance: typing_extensions.TypeAlias = Instance
 
 @typing.final
 class CompileResponse(google.protobuf.message.Message):
@@ -125,22 +181,48 @@ Global___CompileResponse: typing_extensions.TypeAlias = CompileResponse
 class Program(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    @typing.final
+    class VariablesEntry(google.protobuf.message.Message):
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        KEY_FIELD_NUMBER: builtins.int
+        VALUE_FIELD_NUMBER: builtins.int
+        key: builtins.str
+        value: builtins.int
+        def __init__(
+            self,
+            *,
+            key: builtins.str = ...,
+            value: builtins.int = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["key", b"key", "value", b"value"]) -> None: ...
+
     KERNELS_FIELD_NUMBER: builtins.int
     CACHED_FIELD_NUMBER: builtins.int
     LOG_FIELD_NUMBER: builtins.int
+    STATEFUL_FIELD_NUMBER: builtins.int
+    VARIABLES_FIELD_NUMBER: builtins.int
     cached: builtins.bool
     """No compiler had to run."""
     log: builtins.str
+    stateful: builtins.bool
+    """Its kernels share global variables, which last as long as the program."""
     @property
     def kernels(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Kernel]: ...
+    @property
+    def variables(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.int]:
+        """The sizes in bytes of those that CreateBuffer can name."""
+
     def __init__(
         self,
         *,
         kernels: collections.abc.Iterable[Global___Kernel] | None = ...,
         cached: builtins.bool = ...,
         log: builtins.str = ...,
+        stateful: builtins.bool = ...,
+        variables: collections.abc.Mapping[builtins.str, builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["cached", b"cached", "kernels", b"kernels", "log", b"log"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cached", b"cached", "kernels", b"kernels", "log", b"log", "stateful", b"stateful", "variables", b"variables"]) -> None: ...
 
 Global___Program: typing_extensions.TypeAlias = Program
 
@@ -150,7 +232,10 @@ class Kernel(google.protobuf.message.Message):
 
     NAME_FIELD_NUMBER: builtins.int
     PARAMETERS_FIELD_NUMBER: builtins.int
+    GENERIC_FIELD_NUMBER: builtins.int
     name: builtins.str
+    generic: builtins.bool
+    """Only its instances can be launched."""
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Parameter]: ...
     def __init__(
@@ -158,8 +243,9 @@ class Kernel(google.protobuf.message.Message):
         *,
         name: builtins.str = ...,
         parameters: collections.abc.Iterable[Global___Parameter] | None = ...,
+        generic: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "parameters", b"parameters"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["generic", b"generic", "name", b"name", "parameters", b"parameters"]) -> None: ...
 
 Global___Kernel: typing_extensions.TypeAlias = Kernel
 
@@ -190,6 +276,8 @@ class Parameter(google.protobuf.message.Message):
     TYPE_FIELD_NUMBER: builtins.int
     PASSING_FIELD_NUMBER: builtins.int
     WRITABLE_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    DTYPE_FIELD_NUMBER: builtins.int
     name: builtins.str
     """Empty if the code does not keep it."""
     type: builtins.str
@@ -197,6 +285,11 @@ class Parameter(google.protobuf.message.Message):
     passing: Global___Parameter.Passing.ValueType
     writable: builtins.bool
     """The kernel may write the memory behind it."""
+    size: builtins.int
+    """Of the value, or of the elements behind a pointer: the size in bytes, and NumPy's name for
+    one lane. Zero and empty where there is none.
+    """
+    dtype: builtins.str
     def __init__(
         self,
         *,
@@ -204,7 +297,69 @@ class Parameter(google.protobuf.message.Message):
         type: builtins.str = ...,
         passing: Global___Parameter.Passing.ValueType = ...,
         writable: builtins.bool = ...,
+        size: builtins.int = ...,
+        dtype: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["name", b"name", "passing", b"passing", "type", b"type", "writable", b"writable"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["dtype", b"dtype", "name", b"name", "passing", b"passing", "size", b"size", "type", b"type", "writable", b"writable"]) -> None: ...
 
 Global___Parameter: typing_extensions.TypeAlias = Parameter
+
+@typing.final
+class DescribeKernelRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_ID_FIELD_NUMBER: builtins.int
+    PROGRAM_ID_FIELD_NUMBER: builtins.int
+    KERNEL_FIELD_NUMBER: builtins.int
+    client_id: builtins.str
+    program_id: builtins.str
+    kernel: builtins.str
+    def __init__(
+        self,
+        *,
+        client_id: builtins.str = ...,
+        program_id: builtins.str = ...,
+        kernel: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client_id", b"client_id", "kernel", b"kernel", "program_id", b"program_id"]) -> None: ...
+
+Global___DescribeKernelRequest: typing_extensions.TypeAlias = DescribeKernelRequest
+
+@typing.final
+class DescribeKernelResponse(google.protobuf.message.Message):
+    """The limits of a kernel as it was built for a device."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    DEVICE_FIELD_NUMBER: builtins.int
+    MAX_GROUP_SIZE_FIELD_NUMBER: builtins.int
+    GROUP_MULTIPLE_FIELD_NUMBER: builtins.int
+    LOCAL_BYTES_FIELD_NUMBER: builtins.int
+    REGISTERS_FIELD_NUMBER: builtins.int
+    REQUIRED_LOCAL_SIZE_FIELD_NUMBER: builtins.int
+    WHY_WHOLE_FIELD_NUMBER: builtins.int
+    device: builtins.str
+    max_group_size: builtins.int
+    group_multiple: builtins.int
+    """Groups run best at a multiple of this."""
+    local_bytes: builtins.int
+    registers: builtins.int
+    """For each work-item. Zero where the driver does not tell."""
+    why_whole: builtins.str
+    """Why it must run in one piece. Empty if it can be split."""
+    @property
+    def required_local_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
+    def __init__(
+        self,
+        *,
+        device: builtins.str = ...,
+        max_group_size: builtins.int = ...,
+        group_multiple: builtins.int = ...,
+        local_bytes: builtins.int = ...,
+        registers: builtins.int = ...,
+        required_local_size: collections.abc.Iterable[builtins.int] | None = ...,
+        why_whole: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "group_multiple", b"group_multiple", "local_bytes", b"local_bytes", "max_group_size", b"max_group_size", "registers", b"registers", "required_local_size", b"required_local_size", "why_whole", b"why_whole"]) -> None: ...
+
+Global___DescribeKernelResponse: typing_extensions.TypeAlias = DescribeKernelResponse

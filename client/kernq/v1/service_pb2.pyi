@@ -31,7 +31,8 @@ class ClientMessage(google.protobuf.message.Message):
     DROP_PROGRAMS_FIELD_NUMBER: builtins.int
     DROP_BUFFERS_FIELD_NUMBER: builtins.int
     SUBMIT_FIELD_NUMBER: builtins.int
-    UPLOADED_FIELD_NUMBER: builtins.int
+    WATCH_FIELD_NUMBER: builtins.int
+    MOVED_FIELD_NUMBER: builtins.int
     CANCEL_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     goodbye: builtins.bool
@@ -53,9 +54,11 @@ class ClientMessage(google.protobuf.message.Message):
     @property
     def submit(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kernq.v1.job_pb2.JobRequest]: ...
     @property
-    def uploaded(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
-        """Ids of jobs whose arrays have all been written."""
+    def watch(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Ids of the user's other jobs, running or past, whose events are wanted too."""
 
+    @property
+    def moved(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Moved]: ...
     @property
     def cancel(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
     def __init__(
@@ -66,14 +69,35 @@ class ClientMessage(google.protobuf.message.Message):
         drop_programs: collections.abc.Iterable[builtins.str] | None = ...,
         drop_buffers: collections.abc.Iterable[builtins.str] | None = ...,
         submit: collections.abc.Iterable[kernq.v1.job_pb2.JobRequest] | None = ...,
-        uploaded: collections.abc.Iterable[builtins.str] | None = ...,
+        watch: collections.abc.Iterable[builtins.str] | None = ...,
+        moved: collections.abc.Iterable[Global___Moved] | None = ...,
         cancel: collections.abc.Iterable[builtins.str] | None = ...,
         goodbye: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "drop_buffers", b"drop_buffers", "drop_programs", b"drop_programs", "goodbye", b"goodbye", "hello", b"hello", "release", b"release", "submit", b"submit", "uploaded", b"uploaded"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "drop_buffers", b"drop_buffers", "drop_programs", b"drop_programs", "goodbye", b"goodbye", "hello", b"hello", "moved", b"moved", "release", b"release", "submit", b"submit", "watch", b"watch"]) -> None: ...
 
 Global___ClientMessage: typing_extensions.TypeAlias = ClientMessage
+
+@typing.final
+class Moved(google.protobuf.message.Message):
+    """The parts that an upload or download event named have all been moved."""
+
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    JOB_ID_FIELD_NUMBER: builtins.int
+    SEQUENCE_FIELD_NUMBER: builtins.int
+    job_id: builtins.str
+    sequence: builtins.int
+    def __init__(
+        self,
+        *,
+        job_id: builtins.str = ...,
+        sequence: builtins.int = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["job_id", b"job_id", "sequence", b"sequence"]) -> None: ...
+
+Global___Moved: typing_extensions.TypeAlias = Moved
 
 @typing.final
 class Hello(google.protobuf.message.Message):

@@ -7,6 +7,7 @@ from kernq.v1 import buffer_pb2 as kernq_dot_v1_dot_buffer__pb2
 from kernq.v1 import device_pb2 as kernq_dot_v1_dot_device__pb2
 from kernq.v1 import program_pb2 as kernq_dot_v1_dot_program__pb2
 from kernq.v1 import service_pb2 as kernq_dot_v1_dot_service__pb2
+from kernq.v1 import status_pb2 as kernq_dot_v1_dot_status__pb2
 
 GRPC_GENERATED_VERSION = '1.76.0'
 GRPC_VERSION = grpc.__version__
@@ -31,8 +32,9 @@ if _version_not_supported:
 class KernqStub(object):
     """Runs compute kernels on shared devices.
 
-    Failures are named by `Error.reason`. Any call can fail with UNAVAILABLE or INTERNAL, and one
-    that names a client that has gone, or was never there, with NOT_FOUND.
+    Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
+    `Error.reason`. Any call can fail with UNAUTHENTICATED, QUEUE_FULL (too many calls), UNAVAILABLE
+    or INTERNAL. What has gone, was never there, or is another user's gives NOT_FOUND.
     """
 
     def __init__(self, channel):
@@ -56,6 +58,11 @@ class KernqStub(object):
                 request_serializer=kernq_dot_v1_dot_program__pb2.CompileRequest.SerializeToString,
                 response_deserializer=kernq_dot_v1_dot_program__pb2.CompileResponse.FromString,
                 _registered_method=True)
+        self.DescribeKernel = channel.unary_unary(
+                '/kernq.v1.Kernq/DescribeKernel',
+                request_serializer=kernq_dot_v1_dot_program__pb2.DescribeKernelRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_program__pb2.DescribeKernelResponse.FromString,
+                _registered_method=True)
         self.CreateBuffer = channel.unary_unary(
                 '/kernq.v1.Kernq/CreateBuffer',
                 request_serializer=kernq_dot_v1_dot_buffer__pb2.CreateBufferRequest.SerializeToString,
@@ -71,18 +78,44 @@ class KernqStub(object):
                 request_serializer=kernq_dot_v1_dot_buffer__pb2.ReadBufferRequest.SerializeToString,
                 response_deserializer=kernq_dot_v1_dot_buffer__pb2.ReadBufferResponse.FromString,
                 _registered_method=True)
+        self.CopyWindow = channel.unary_unary(
+                '/kernq.v1.Kernq/CopyWindow',
+                request_serializer=kernq_dot_v1_dot_buffer__pb2.CopyWindowRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_buffer__pb2.CopyWindowResponse.FromString,
+                _registered_method=True)
         self.FreeBuffer = channel.unary_unary(
                 '/kernq.v1.Kernq/FreeBuffer',
                 request_serializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.SerializeToString,
                 response_deserializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.FromString,
+                _registered_method=True)
+        self.ListJobs = channel.unary_unary(
+                '/kernq.v1.Kernq/ListJobs',
+                request_serializer=kernq_dot_v1_dot_status__pb2.ListJobsRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_status__pb2.ListJobsResponse.FromString,
+                _registered_method=True)
+        self.GetUsage = channel.unary_unary(
+                '/kernq.v1.Kernq/GetUsage',
+                request_serializer=kernq_dot_v1_dot_status__pb2.GetUsageRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_status__pb2.GetUsageResponse.FromString,
+                _registered_method=True)
+        self.CancelJob = channel.unary_unary(
+                '/kernq.v1.Kernq/CancelJob',
+                request_serializer=kernq_dot_v1_dot_status__pb2.CancelJobRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_status__pb2.CancelJobResponse.FromString,
+                _registered_method=True)
+        self.DeleteResult = channel.unary_unary(
+                '/kernq.v1.Kernq/DeleteResult',
+                request_serializer=kernq_dot_v1_dot_status__pb2.DeleteResultRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_status__pb2.DeleteResultResponse.FromString,
                 _registered_method=True)
 
 
 class KernqServicer(object):
     """Runs compute kernels on shared devices.
 
-    Failures are named by `Error.reason`. Any call can fail with UNAVAILABLE or INTERNAL, and one
-    that names a client that has gone, or was never there, with NOT_FOUND.
+    Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
+    `Error.reason`. Any call can fail with UNAUTHENTICATED, QUEUE_FULL (too many calls), UNAVAILABLE
+    or INTERNAL. What has gone, was never there, or is another user's gives NOT_FOUND.
     """
 
     def ListDevices(self, request, context):
@@ -110,6 +143,13 @@ class KernqServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def DescribeKernel(self, request, context):
+        """Builds and loads a kernel, and tells its limits. Fails as a job that launches it would.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def CreateBuffer(self, request, context):
         """Makes a buffer of zeros. Fails with INVALID_ARGUMENT or MEMORY_LIMIT.
         """
@@ -131,8 +171,41 @@ class KernqServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def CopyWindow(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def FreeBuffer(self, request, context):
         """Jobs that use the buffer keep it until they end. Freeing an unknown buffer does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListJobs(self, request, context):
+        """These two fail with UNAUTHENTICATED if anyone but an admin asks for all users.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def GetUsage(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CancelJob(self, request, context):
+        """An admin may cancel anyone's job. Cancelling one that has ended does nothing.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def DeleteResult(self, request, context):
+        """Gives up a detached job's arrays before they expire.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -156,6 +229,11 @@ def add_KernqServicer_to_server(servicer, server):
                     request_deserializer=kernq_dot_v1_dot_program__pb2.CompileRequest.FromString,
                     response_serializer=kernq_dot_v1_dot_program__pb2.CompileResponse.SerializeToString,
             ),
+            'DescribeKernel': grpc.unary_unary_rpc_method_handler(
+                    servicer.DescribeKernel,
+                    request_deserializer=kernq_dot_v1_dot_program__pb2.DescribeKernelRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_program__pb2.DescribeKernelResponse.SerializeToString,
+            ),
             'CreateBuffer': grpc.unary_unary_rpc_method_handler(
                     servicer.CreateBuffer,
                     request_deserializer=kernq_dot_v1_dot_buffer__pb2.CreateBufferRequest.FromString,
@@ -171,10 +249,35 @@ def add_KernqServicer_to_server(servicer, server):
                     request_deserializer=kernq_dot_v1_dot_buffer__pb2.ReadBufferRequest.FromString,
                     response_serializer=kernq_dot_v1_dot_buffer__pb2.ReadBufferResponse.SerializeToString,
             ),
+            'CopyWindow': grpc.unary_unary_rpc_method_handler(
+                    servicer.CopyWindow,
+                    request_deserializer=kernq_dot_v1_dot_buffer__pb2.CopyWindowRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_buffer__pb2.CopyWindowResponse.SerializeToString,
+            ),
             'FreeBuffer': grpc.unary_unary_rpc_method_handler(
                     servicer.FreeBuffer,
                     request_deserializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.FromString,
                     response_serializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.SerializeToString,
+            ),
+            'ListJobs': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListJobs,
+                    request_deserializer=kernq_dot_v1_dot_status__pb2.ListJobsRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_status__pb2.ListJobsResponse.SerializeToString,
+            ),
+            'GetUsage': grpc.unary_unary_rpc_method_handler(
+                    servicer.GetUsage,
+                    request_deserializer=kernq_dot_v1_dot_status__pb2.GetUsageRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_status__pb2.GetUsageResponse.SerializeToString,
+            ),
+            'CancelJob': grpc.unary_unary_rpc_method_handler(
+                    servicer.CancelJob,
+                    request_deserializer=kernq_dot_v1_dot_status__pb2.CancelJobRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_status__pb2.CancelJobResponse.SerializeToString,
+            ),
+            'DeleteResult': grpc.unary_unary_rpc_method_handler(
+                    servicer.DeleteResult,
+                    request_deserializer=kernq_dot_v1_dot_status__pb2.DeleteResultRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_status__pb2.DeleteResultResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -187,8 +290,9 @@ def add_KernqServicer_to_server(servicer, server):
 class Kernq(object):
     """Runs compute kernels on shared devices.
 
-    Failures are named by `Error.reason`. Any call can fail with UNAVAILABLE or INTERNAL, and one
-    that names a client that has gone, or was never there, with NOT_FOUND.
+    Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
+    `Error.reason`. Any call can fail with UNAUTHENTICATED, QUEUE_FULL (too many calls), UNAVAILABLE
+    or INTERNAL. What has gone, was never there, or is another user's gives NOT_FOUND.
     """
 
     @staticmethod
@@ -262,6 +366,33 @@ class Kernq(object):
             '/kernq.v1.Kernq/Compile',
             kernq_dot_v1_dot_program__pb2.CompileRequest.SerializeToString,
             kernq_dot_v1_dot_program__pb2.CompileResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DescribeKernel(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/DescribeKernel',
+            kernq_dot_v1_dot_program__pb2.DescribeKernelRequest.SerializeToString,
+            kernq_dot_v1_dot_program__pb2.DescribeKernelResponse.FromString,
             options,
             channel_credentials,
             insecure,
@@ -354,6 +485,33 @@ class Kernq(object):
             _registered_method=True)
 
     @staticmethod
+    def CopyWindow(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/CopyWindow',
+            kernq_dot_v1_dot_buffer__pb2.CopyWindowRequest.SerializeToString,
+            kernq_dot_v1_dot_buffer__pb2.CopyWindowResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
     def FreeBuffer(request,
             target,
             options=(),
@@ -370,6 +528,114 @@ class Kernq(object):
             '/kernq.v1.Kernq/FreeBuffer',
             kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.SerializeToString,
             kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListJobs(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/ListJobs',
+            kernq_dot_v1_dot_status__pb2.ListJobsRequest.SerializeToString,
+            kernq_dot_v1_dot_status__pb2.ListJobsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def GetUsage(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/GetUsage',
+            kernq_dot_v1_dot_status__pb2.GetUsageRequest.SerializeToString,
+            kernq_dot_v1_dot_status__pb2.GetUsageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CancelJob(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/CancelJob',
+            kernq_dot_v1_dot_status__pb2.CancelJobRequest.SerializeToString,
+            kernq_dot_v1_dot_status__pb2.CancelJobResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def DeleteResult(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/DeleteResult',
+            kernq_dot_v1_dot_status__pb2.DeleteResultRequest.SerializeToString,
+            kernq_dot_v1_dot_status__pb2.DeleteResultResponse.FromString,
             options,
             channel_credentials,
             insecure,

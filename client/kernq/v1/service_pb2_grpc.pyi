@@ -11,6 +11,7 @@ import kernq.v1.buffer_pb2
 import kernq.v1.device_pb2
 import kernq.v1.program_pb2
 import kernq.v1.service_pb2
+import kernq.v1.status_pb2
 import sys
 import typing
 
@@ -76,6 +77,22 @@ _KernqCompileType = typing_extensions.TypeVar(
     ],
 )
 
+_KernqDescribeKernelType = typing_extensions.TypeVar(
+    '_KernqDescribeKernelType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.program_pb2.DescribeKernelRequest,
+        kernq.v1.program_pb2.DescribeKernelResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.program_pb2.DescribeKernelRequest,
+        kernq.v1.program_pb2.DescribeKernelResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.program_pb2.DescribeKernelRequest,
+        kernq.v1.program_pb2.DescribeKernelResponse,
+    ],
+)
+
 _KernqCreateBufferType = typing_extensions.TypeVar(
     '_KernqCreateBufferType',
     grpc.UnaryUnaryMultiCallable[
@@ -124,6 +141,22 @@ _KernqReadBufferType = typing_extensions.TypeVar(
     ],
 )
 
+_KernqCopyWindowType = typing_extensions.TypeVar(
+    '_KernqCopyWindowType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.CopyWindowRequest,
+        kernq.v1.buffer_pb2.CopyWindowResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.CopyWindowRequest,
+        kernq.v1.buffer_pb2.CopyWindowResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.CopyWindowRequest,
+        kernq.v1.buffer_pb2.CopyWindowResponse,
+    ],
+)
+
 _KernqFreeBufferType = typing_extensions.TypeVar(
     '_KernqFreeBufferType',
     grpc.UnaryUnaryMultiCallable[
@@ -140,11 +173,76 @@ _KernqFreeBufferType = typing_extensions.TypeVar(
     ],
 )
 
-class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqCompileType, _KernqCreateBufferType, _KernqWriteBufferType, _KernqReadBufferType, _KernqFreeBufferType]):
+_KernqListJobsType = typing_extensions.TypeVar(
+    '_KernqListJobsType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.ListJobsRequest,
+        kernq.v1.status_pb2.ListJobsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.ListJobsRequest,
+        kernq.v1.status_pb2.ListJobsResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.ListJobsRequest,
+        kernq.v1.status_pb2.ListJobsResponse,
+    ],
+)
+
+_KernqGetUsageType = typing_extensions.TypeVar(
+    '_KernqGetUsageType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.GetUsageRequest,
+        kernq.v1.status_pb2.GetUsageResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.GetUsageRequest,
+        kernq.v1.status_pb2.GetUsageResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.GetUsageRequest,
+        kernq.v1.status_pb2.GetUsageResponse,
+    ],
+)
+
+_KernqCancelJobType = typing_extensions.TypeVar(
+    '_KernqCancelJobType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.CancelJobRequest,
+        kernq.v1.status_pb2.CancelJobResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.CancelJobRequest,
+        kernq.v1.status_pb2.CancelJobResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.CancelJobRequest,
+        kernq.v1.status_pb2.CancelJobResponse,
+    ],
+)
+
+_KernqDeleteResultType = typing_extensions.TypeVar(
+    '_KernqDeleteResultType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.DeleteResultRequest,
+        kernq.v1.status_pb2.DeleteResultResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.DeleteResultRequest,
+        kernq.v1.status_pb2.DeleteResultResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.DeleteResultRequest,
+        kernq.v1.status_pb2.DeleteResultResponse,
+    ],
+)
+
+class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqCompileType, _KernqDescribeKernelType, _KernqCreateBufferType, _KernqWriteBufferType, _KernqReadBufferType, _KernqCopyWindowType, _KernqFreeBufferType, _KernqListJobsType, _KernqGetUsageType, _KernqCancelJobType, _KernqDeleteResultType]):
     """Runs compute kernels on shared devices.
 
-    Failures are named by `Error.reason`. Any call can fail with UNAVAILABLE or INTERNAL, and one
-    that names a client that has gone, or was never there, with NOT_FOUND.
+    Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
+    `Error.reason`. Any call can fail with UNAUTHENTICATED, QUEUE_FULL (too many calls), UNAVAILABLE
+    or INTERNAL. What has gone, was never there, or is another user's gives NOT_FOUND.
     """
 
     @typing.overload
@@ -162,6 +260,10 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
             kernq.v1.program_pb2.CompileResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
+            kernq.v1.program_pb2.DescribeKernelRequest,
+            kernq.v1.program_pb2.DescribeKernelResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
             kernq.v1.buffer_pb2.CreateBufferRequest,
             kernq.v1.buffer_pb2.CreateBufferResponse,
         ],
@@ -174,8 +276,28 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
             kernq.v1.buffer_pb2.ReadBufferResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.CopyWindowRequest,
+            kernq.v1.buffer_pb2.CopyWindowResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
             kernq.v1.buffer_pb2.FreeBufferRequest,
             kernq.v1.buffer_pb2.FreeBufferResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.ListJobsRequest,
+            kernq.v1.status_pb2.ListJobsResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.GetUsageRequest,
+            kernq.v1.status_pb2.GetUsageResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.CancelJobRequest,
+            kernq.v1.status_pb2.CancelJobResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.DeleteResultRequest,
+            kernq.v1.status_pb2.DeleteResultResponse,
         ],
     ], channel: grpc.Channel) -> None: ...
 
@@ -194,6 +316,10 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
             kernq.v1.program_pb2.CompileResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.program_pb2.DescribeKernelRequest,
+            kernq.v1.program_pb2.DescribeKernelResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             kernq.v1.buffer_pb2.CreateBufferRequest,
             kernq.v1.buffer_pb2.CreateBufferResponse,
         ],
@@ -206,8 +332,28 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
             kernq.v1.buffer_pb2.ReadBufferResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.CopyWindowRequest,
+            kernq.v1.buffer_pb2.CopyWindowResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             kernq.v1.buffer_pb2.FreeBufferRequest,
             kernq.v1.buffer_pb2.FreeBufferResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.ListJobsRequest,
+            kernq.v1.status_pb2.ListJobsResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.GetUsageRequest,
+            kernq.v1.status_pb2.GetUsageResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.CancelJobRequest,
+            kernq.v1.status_pb2.CancelJobResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.status_pb2.DeleteResultRequest,
+            kernq.v1.status_pb2.DeleteResultResponse,
         ],
     ], channel: grpc.aio.Channel) -> None: ...
 
@@ -226,6 +372,9 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
     UNSUPPORTED if no device takes the language.
     """
 
+    DescribeKernel: _KernqDescribeKernelType
+    """Builds and loads a kernel, and tells its limits. Fails as a job that launches it would."""
+
     CreateBuffer: _KernqCreateBufferType
     """Makes a buffer of zeros. Fails with INVALID_ARGUMENT or MEMORY_LIMIT."""
 
@@ -236,8 +385,21 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
 
     ReadBuffer: _KernqReadBufferType
 
+    CopyWindow: _KernqCopyWindowType
+
     FreeBuffer: _KernqFreeBufferType
     """Jobs that use the buffer keep it until they end. Freeing an unknown buffer does nothing."""
+
+    ListJobs: _KernqListJobsType
+    """These two fail with UNAUTHENTICATED if anyone but an admin asks for all users."""
+
+    GetUsage: _KernqGetUsageType
+
+    CancelJob: _KernqCancelJobType
+    """An admin may cancel anyone's job. Cancelling one that has ended does nothing."""
+
+    DeleteResult: _KernqDeleteResultType
+    """Gives up a detached job's arrays before they expire."""
 
 KernqAsyncStub: typing_extensions.TypeAlias = KernqStub[
     grpc.aio.UnaryUnaryMultiCallable[
@@ -253,6 +415,10 @@ KernqAsyncStub: typing_extensions.TypeAlias = KernqStub[
         kernq.v1.program_pb2.CompileResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.program_pb2.DescribeKernelRequest,
+        kernq.v1.program_pb2.DescribeKernelResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
         kernq.v1.buffer_pb2.CreateBufferRequest,
         kernq.v1.buffer_pb2.CreateBufferResponse,
     ],
@@ -265,16 +431,37 @@ KernqAsyncStub: typing_extensions.TypeAlias = KernqStub[
         kernq.v1.buffer_pb2.ReadBufferResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.CopyWindowRequest,
+        kernq.v1.buffer_pb2.CopyWindowResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
         kernq.v1.buffer_pb2.FreeBufferRequest,
         kernq.v1.buffer_pb2.FreeBufferResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.ListJobsRequest,
+        kernq.v1.status_pb2.ListJobsResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.GetUsageRequest,
+        kernq.v1.status_pb2.GetUsageResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.CancelJobRequest,
+        kernq.v1.status_pb2.CancelJobResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.status_pb2.DeleteResultRequest,
+        kernq.v1.status_pb2.DeleteResultResponse,
     ],
 ]
 
 class KernqServicer(metaclass=abc.ABCMeta):
     """Runs compute kernels on shared devices.
 
-    Failures are named by `Error.reason`. Any call can fail with UNAVAILABLE or INTERNAL, and one
-    that names a client that has gone, or was never there, with NOT_FOUND.
+    Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
+    `Error.reason`. Any call can fail with UNAUTHENTICATED, QUEUE_FULL (too many calls), UNAVAILABLE
+    or INTERNAL. What has gone, was never there, or is another user's gives NOT_FOUND.
     """
 
     @abc.abstractmethod
@@ -308,6 +495,14 @@ class KernqServicer(metaclass=abc.ABCMeta):
         """
 
     @abc.abstractmethod
+    def DescribeKernel(
+        self,
+        request: kernq.v1.program_pb2.DescribeKernelRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.program_pb2.DescribeKernelResponse, collections.abc.Awaitable[kernq.v1.program_pb2.DescribeKernelResponse]]:
+        """Builds and loads a kernel, and tells its limits. Fails as a job that launches it would."""
+
+    @abc.abstractmethod
     def CreateBuffer(
         self,
         request: kernq.v1.buffer_pb2.CreateBufferRequest,
@@ -333,11 +528,49 @@ class KernqServicer(metaclass=abc.ABCMeta):
     ) -> typing.Union[collections.abc.Iterator[kernq.v1.buffer_pb2.ReadBufferResponse], collections.abc.AsyncIterator[kernq.v1.buffer_pb2.ReadBufferResponse]]: ...
 
     @abc.abstractmethod
+    def CopyWindow(
+        self,
+        request: kernq.v1.buffer_pb2.CopyWindowRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.buffer_pb2.CopyWindowResponse, collections.abc.Awaitable[kernq.v1.buffer_pb2.CopyWindowResponse]]: ...
+
+    @abc.abstractmethod
     def FreeBuffer(
         self,
         request: kernq.v1.buffer_pb2.FreeBufferRequest,
         context: _ServicerContext,
     ) -> typing.Union[kernq.v1.buffer_pb2.FreeBufferResponse, collections.abc.Awaitable[kernq.v1.buffer_pb2.FreeBufferResponse]]:
         """Jobs that use the buffer keep it until they end. Freeing an unknown buffer does nothing."""
+
+    @abc.abstractmethod
+    def ListJobs(
+        self,
+        request: kernq.v1.status_pb2.ListJobsRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.status_pb2.ListJobsResponse, collections.abc.Awaitable[kernq.v1.status_pb2.ListJobsResponse]]:
+        """These two fail with UNAUTHENTICATED if anyone but an admin asks for all users."""
+
+    @abc.abstractmethod
+    def GetUsage(
+        self,
+        request: kernq.v1.status_pb2.GetUsageRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.status_pb2.GetUsageResponse, collections.abc.Awaitable[kernq.v1.status_pb2.GetUsageResponse]]: ...
+
+    @abc.abstractmethod
+    def CancelJob(
+        self,
+        request: kernq.v1.status_pb2.CancelJobRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.status_pb2.CancelJobResponse, collections.abc.Awaitable[kernq.v1.status_pb2.CancelJobResponse]]:
+        """An admin may cancel anyone's job. Cancelling one that has ended does nothing."""
+
+    @abc.abstractmethod
+    def DeleteResult(
+        self,
+        request: kernq.v1.status_pb2.DeleteResultRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.status_pb2.DeleteResultResponse, collections.abc.Awaitable[kernq.v1.status_pb2.DeleteResultResponse]]:
+        """Gives up a detached job's arrays before they expire."""
 
 def add_KernqServicer_to_server(servicer: KernqServicer, server: typing.Union[grpc.Server, grpc.aio.Server]) -> None: ...
