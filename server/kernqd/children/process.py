@@ -5,27 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
-import shutil
 import signal
 import socket
 import subprocess
-import sys
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any, cast
 
-import psutil
-
-import kernq
-import kernqd
 from kernqd.children.wire import GarbageError, Message, Reader, frame
+from kernqd.sandbox import Confinement, Limit
+from kernqd.sandbox.cell import Cell
+from kernqd.sandbox.environment import environment
 
-# Children get what their runtimes need from the environment, and none of the daemon's secrets.
-_INHERITED = (
-    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "CONDA_PREFIX"),
-    *("CUDA_", "NVIDIA_", "OCL_", "CL_CONFIG_", "ONEAPI_", "SYCL_", "UR_", "ZE_", "ZES_"),
-)
 _KEPT_STDERR = 4096
 
 
@@ -88,15 +78,22 @@ class Pipe:
 
 
 class Child:
-    """A fresh interpreter, in a process group and a scratch folder of its own."""
+    """A fresh interpreter, in a process group and a scratch folder of its own.
+
+    It is sandboxed if it has a `confinement`. If that fails it exits, before its module is loaded.
+    """
 
     def __init__(
-        self, channels: Sequence[Channel], on_stdout: Callable[[bytes], None] | None = None
+        self,
+        channels: Sequence[Channel],
+        on_stdout: Callable[[bytes], None] | None = None,
+        confinement: Confinement | None = None,
     ) -> None:
         self.pid = 0
         self.ended: asyncio.Future[str] = asyncio.get_running_loop().create_future()
         """How it ended, as a clause. Set once the process is really gone."""
         self.signal: signal.Signals | None = None
+        self._cell = Cell(confinement, self.kill)
         self._channels = channels
         self._on_stdout = on_stdout or self._keep_stderr
         self._stderr = b""
@@ -104,19 +101,19 @@ class Child:
 
     async def start(self, module: str, shared: Sequence[int] = ()) -> None:
         """Run `module`, whose `inside.begin` gets the channels and then `shared`."""
-        self._scratch = Path(tempfile.mkdtemp(prefix="kernqd-"))
         self.stdout, self._stderr_pipe = Pipe(self._on_stdout), Pipe(self._keep_stderr)
         pairs = [socket.socketpair() for _ in self._channels]
         descriptors = [theirs.fileno() for _, theirs in pairs] + list(shared)
         try:
+            command, scratch = self._cell.prepare(module)
             self._process = subprocess.Popen(  # noqa: ASYNC220 (vfork and exec: no wait to speak of)
-                [sys.executable, "-P", "-m", module, *map(str, [os.getpid(), *descriptors])],
+                [*command, *map(str, [os.getpid(), *descriptors])],
                 stdin=subprocess.DEVNULL,
                 stdout=self.stdout.far_end,
                 stderr=self._stderr_pipe.far_end,
                 pass_fds=descriptors,
-                cwd=self._scratch,
-                env=_environment(self._scratch),
+                cwd=scratch,
+                env=environment(scratch),
                 start_new_session=True,
             )
         except OSError as error:
@@ -130,6 +127,7 @@ class Child:
             os.close(self.stdout.far_end)
             os.close(self._stderr_pipe.far_end)
         self.pid = self._process.pid
+        self._cell.watch(self.pid)
         for channel, (ours, _) in zip(self._channels, pairs, strict=True):
             channel.on_broken = self.kill
             await _attach(channel, ours)
@@ -143,18 +141,24 @@ class Child:
         if not self.alive:
             return
         self._killed_for = why
+        self._cell.stop_watching()
         # It is reaped only after this, so its id cannot have passed to another process.
         with contextlib.suppress(ProcessLookupError):
             os.killpg(self.pid, signal.SIGKILL)
         self._reap(delay=0.001)
 
     def memory(self) -> int:
-        """The bytes that it and its descendants hold, leaving out the libraries that they map."""
-        try:
-            family = psutil.Process(self.pid).children(recursive=True)
-        except psutil.Error:
-            return 0
-        return sum(map(_own_memory, [self.pid, *(process.pid for process in family)]))
+        """The bytes that it and its descendants hold, with their files but not their libraries."""
+        return self._cell.usage().memory
+
+    def set_memory_cap(self, memory: int | None) -> None:
+        """From now on, end it if `memory()` passes this. Lift the cap with None."""
+        self._cell.cap_memory(memory)
+
+    @property
+    def over_limit(self) -> Limit | None:
+        """The cap that it was ended for, if any. Known by the time that `ended` is set."""
+        return self._cell.over_limit
 
     @property
     def last_words(self) -> str:
@@ -164,15 +168,17 @@ class Child:
         self._stderr = (self._stderr + data)[-_KEPT_STDERR:]
 
     def _reap(self, delay: float) -> None:
-        if (status := self._process.poll()) is None:
+        if self._cell.occupied() or (status := self._process.poll()) is None:
             asyncio.get_running_loop().call_later(delay, self._reap, min(2 * delay, 0.05))
-        elif status >= 0:
-            self._finish(self._killed_for or f"it exited with status {status}")
+            return
+        why = self._killed_for or self._cell.explain()
+        if status >= 0:
+            self._finish(why or f"it exited with status {status}")
         else:
             with contextlib.suppress(ValueError):
                 self.signal = signal.Signals(-status)
             name = self.signal.name if self.signal else f"signal {-status}"
-            self._finish(self._killed_for or f"it was ended by {name}")
+            self._finish(why or f"it was ended by {name}")
 
     def _finish(self, how: str) -> None:
         for pipe in (self.stdout, self._stderr_pipe):
@@ -180,37 +186,9 @@ class Child:
             pipe.close()
         for channel in self._channels:
             channel.close()
-        shutil.rmtree(self._scratch, ignore_errors=True)
+        self._cell.close()
         self.ended.set_result(how)
 
 
 async def _attach(channel: Channel, ours: socket.socket) -> None:
     await asyncio.get_running_loop().create_unix_connection(lambda: channel, sock=ours)
-
-
-def _own_memory(pid: int) -> int:
-    try:
-        lines = Path(f"/proc/{pid}/status").read_bytes().splitlines()
-    except OSError:
-        return 0
-    kibibytes = {line.split(b":")[0]: line.split()[-2:][0] for line in lines if line}
-    wanted = [b"RssAnon", b"RssShmem", b"VmSwap"] if b"RssAnon" in kibibytes else [b"VmRSS"]
-    return 1024 * sum(int(kibibytes.get(name, 0)) for name in wanted)
-
-
-def _environment(scratch: Path) -> dict[str, str]:
-    environment = {key: value for key, value in os.environ.items() if key.startswith(_INHERITED)}
-    # Run from a checkout, the packages are found only through the daemon's own path.
-    roots = [str(Path(package.__path__[0]).parent) for package in (kernq, kernqd)]
-    roots = [root for root in roots if Path(root).name not in ("site-packages", "dist-packages")]
-    inherited = environment.get("PYTHONPATH", "").split(os.pathsep)
-    paths = dict.fromkeys(str(Path(entry).absolute()) for entry in roots + inherited if entry)
-    return environment | {
-        "PYTHONPATH": os.pathsep.join(paths),
-        "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
-        "PYTHONUTF8": "1",
-        "HOME": str(scratch),
-        "TMPDIR": str(scratch),
-        "OPENBLAS_NUM_THREADS": "1",
-        "CUDA_CACHE_DISABLE": "1",
-    }

@@ -1,0 +1,6 @@
+"""The security boundary round every compiler and worker. docs/sandbox.md is its manual."""
+
+from kernqd.sandbox.confinement import Confinement, Limit
+from kernqd.sandbox.trial import problems
+
+__all__ = ["Confinement", "Limit", "problems"]
