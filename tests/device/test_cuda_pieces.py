@@ -1,77 +1,23 @@
 """The CUDA back end on a real GPU: launches in pieces against NumPy."""
 
 import ctypes
-import itertools
 import math
 import os
 import subprocess
 import sys
 import threading
-from collections import deque
 
 import numpy as np
 import pytest
 
 from kernq.errors import Error
-from kernqd.compiling.languages import language_named
-from kernqd.compiling.source import Source
-from kernqd.devices import cuda
-from kernqd.devices.interface import PIECES_IN_FLIGHT, Grid
-from kernqd.ir import ptx
-
-ORIGIN = (0, 0, 0)
-
-
-class Gpu:
-    def __init__(self, info):
-        self.info = info
-        self.device = cuda.open_device(info)
-
-    def kernel(self, text, language="cuda", sliceable=True):
-        """Build the kernel named `k`."""
-        made = language_named(language).translate(Source(language, text.encode()), self.info)
-        (signature,) = (each for each in made.kernels if each.name == "k")
-        original = ptx.isolate(made.code, [signature.symbol])
-        code = ptx.make_sliceable(original) if sliceable else original
-        image = cuda.assemble(self.info, code, original)
-        return self.device.load(image, sliceable).kernel(signature)
-
-    def zeros(self, count):
-        memory = self.device.allocate(4 * count)
-        memory.fill(0, 4 * count, 0)
-        return memory
+from kernqd.devices.interface import LocalMemory
+from tests.support.pieces import ORIGIN, Bench, fetch, grid_of, run_in_boxes
 
 
 @pytest.fixture(scope="module")
 def gpu():
-    try:
-        return Gpu(cuda.discover()[0])
-    except Error as error:
-        if error.reason != "UNAVAILABLE":
-            raise
-        pytest.skip(f"needs an NVIDIA GPU: {error.message}")
-
-
-def fetch(memory, *shape):
-    array = np.empty(shape, np.uint32)
-    memory.read(0, memoryview(array).cast("B"))
-    return array
-
-
-def grid_of(groups, local, global_size=None, shared_bytes=0):
-    size = global_size or tuple(g * n for g, n in zip(groups, local, strict=True))
-    return Grid(size, local, groups, 3, shared_bytes)
-
-
-def run_in_boxes(launch, groups, box, budget=60.0):
-    flying = deque()
-    for origin in itertools.product(*(range(0, g, b) for g, b in zip(groups, box, strict=True))):
-        size = tuple(min(b, g - o) for b, g, o in zip(box, groups, origin, strict=True))
-        flying.append(launch.start(origin, size, budget))
-        if len(flying) == PIECES_IN_FLIGHT:
-            assert flying.popleft().wait().size == 0
-    for piece in flying:
-        assert piece.wait().size == 0
+    return Bench.or_skip("cuda", "cuda")
 
 
 def expected_ids(groups):
@@ -152,6 +98,83 @@ def test_shared_memory_beyond_48_kib_beside_a_helper(gpu):
     np.testing.assert_array_equal(fetch(out, 11), np.arange(n).sum() + n * np.arange(11))
     with pytest.raises(Error, match=r"INVALID_LAUNCH.*shared_bytes"):
         kernel.bind(arguments, grid_of(groups, (96, 1, 1), shared_bytes=1 << 20))
+
+
+def test_local_memory_arguments_follow_shared_bytes(gpu):
+    kernel = gpu.kernel("""__global__ void k(size_t a, unsigned* out, size_t b) {
+        extern __shared__ __align__(128) unsigned char all[];
+        unsigned size;
+        asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(size));
+        all[size - 1] = 77;
+        out[0] = a, out[1] = b, out[2] = size, out[3] = all[b + 59999];
+    }""")
+    out, grid = gpu.zeros(4), grid_of((1, 1, 1), (1, 1, 1), shared_bytes=10)
+    kernel.bind([LocalMemory(129), out, LocalMemory(60000)], grid).start(
+        ORIGIN, grid.groups, 1
+    ).wait()
+    assert list(fetch(out, 4)) == [128, 384, 60384, 77]
+    with pytest.raises(Error, match=r"INVALID_LAUNCH.*local memory"):
+        kernel.bind([LocalMemory(1), out, LocalMemory(gpu.info.local_memory)], grid)
+
+
+def test_template_instances_and_overloads(gpu):
+    names = ["maths::scale<float,4>", "maths::scale<int>", "put(int*)", "put(float*)"]
+    made = gpu.translate(
+        """namespace maths {
+            template <class T, int N = 2> __global__ void scale(T* x) { x[blockIdx.x] *= N; }
+        }
+        __global__ void put(int* x) { x[blockIdx.x] = blockIdx.x; }
+        __global__ void put(float* x) { x[blockIdx.x] = blockIdx.x + 0.5f; }""",
+        instances=names[:2],
+    )
+    _, times_four, twice, put_int, put_float = gpu.load(made, names)
+    ints, floats, grid = gpu.zeros(9), gpu.zeros(9), grid_of((9, 1, 1), (1, 1, 1))
+    for kernel, x in [(put_int, ints), (put_float, floats), (twice, ints), (times_four, floats)]:
+        run_in_boxes(kernel.bind([x], grid), grid.groups, (2, 1, 1))
+    np.testing.assert_array_equal(fetch(ints, 9), np.arange(9) * 2)
+    np.testing.assert_array_equal(fetch(floats, 9, dtype=np.float32), np.arange(9) * 4 + 2)
+
+
+def test_variables_are_read_and_written(gpu):
+    made = gpu.translate("""
+        __constant__ unsigned weights[3] = {1, 1, 1};
+        namespace { __device__ unsigned total = 5; }
+        static __device__ unsigned idle = 9;
+        __global__ void k() { atomicAdd(&total, weights[blockIdx.x]); }""")
+    module, kernel = gpu.load(made, ["k"])
+    variables = {each.name: module.variable(each.symbol) for each in made.variables}
+    launch = kernel.bind([], grid_of((3, 1, 1), (1, 1, 1)))
+    run_in_boxes(launch, (3, 1, 1), (1, 1, 1))
+    variables["weights"].write(4, memoryview(np.uint32([100, 1000]).tobytes()))
+    variables["total"].free()
+    run_in_boxes(launch, (3, 1, 1), (1, 1, 1))
+    assert (fetch(variables["total"], 1), fetch(variables["idle"], 1)) == (1109, 9)
+    with pytest.raises(Error, match="UNSUPPORTED"):
+        module.variable("absent")
+
+
+def test_toolkit_headers(gpu):
+    kernel = gpu.kernel("""
+        #include <cooperative_groups.h>
+        #include <cooperative_groups/reduce.h>
+        #include <cub/cub.cuh>
+        #include <cuda/std/complex>
+        #include <cuda_fp16.h>
+        namespace cg = cooperative_groups;
+        __global__ void k(const __half* x, float* out) {
+            using Reduce = cub::BlockReduce<float, 64>;
+            __shared__ Reduce::TempStorage room;
+            float v = x[cg::this_grid().thread_rank()];
+            float sum = Reduce(room).Sum(v);
+            auto warp = cg::tiled_partition<32>(cg::this_thread_block());
+            float top = cg::reduce(warp, v, cg::greater<float>());
+            if (threadIdx.x == 0) out[blockIdx.x] = abs(cuda::std::complex<float>(sum, top));
+        }""")
+    x = np.random.default_rng(1).normal(size=(7, 64)).astype(np.float16)
+    out, grid = gpu.zeros(7), grid_of((7, 1, 1), (64, 1, 1))
+    run_in_boxes(kernel.bind([gpu.upload(x), out], grid), grid.groups, (2, 1, 1))
+    expected = np.hypot(x.sum(1, np.float64), x[:, :32].max(1))
+    np.testing.assert_allclose(fetch(out, 7, dtype=np.float32), expected, rtol=1e-5)
 
 
 def test_padding_threads_do_nothing(gpu):
@@ -330,6 +353,6 @@ def test_faults_are_put_into_words(gpu, statement, words):
 
 
 if __name__ == "__main__":
-    own = Gpu(cuda.discover()[0])
+    own = Bench("cuda", "cuda")
     bound = own.kernel(sys.argv[1]).bind([own.zeros(4)], grid_of((1, 1, 1), (1, 1, 1)))
     bound.start(ORIGIN, (1, 1, 1), None).wait()

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from kernq.errors import Error
 from kernqd.compiling.languages import cuda
 from kernqd.compiling.languages import ptx as ptx_language
-from kernqd.compiling.source import Source
+from kernqd.compiling.source import Instance, Source
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form, ptx
 from kernqd.ir.ptx.reader import read
@@ -118,6 +118,7 @@ def test_kernels_go_by_the_names_that_their_authors_use():
         "a::b::deep": [("short", "z")],
         "plain": [("double", "w")],
         "hidden": [("S", "s")],
+        "fill": [],
         "fill<float, 3>": [("float", "out")],
         "made_long": [("long", "")],
         "unnamed": [("unsigned int", ""), ("float3", "")],
@@ -134,6 +135,143 @@ def test_a_kernel_that_cannot_be_named_is_checked_by_size_and_spoils_no_other():
     assert found["astray"].parameters[0].passing is Passing.UNKNOWN
     assert found["astray"].parameters[0].writable
     assert found["fine"].parameters[0].passing is Passing.GLOBAL
+
+
+TEMPLATES = """
+    namespace maths {
+        template <class T, int N = 2> __global__ void scale(T* x, const T* by) { *x *= by[N]; }
+    }
+    template <class T> __global__ void twin(T* a) {}
+    template <class T> __global__ void twin(T* b, int n) {}
+    template <class T> struct Void { using type = void; };
+    template <class T> __global__ typename Void<T>::type odd(T value) {}
+    template <class T> __device__ void helper(T) {}
+"""
+
+
+def test_templates_are_generic_and_instances_keep_the_names_they_were_asked_by():
+    expected = {
+        "maths::scale<float,4>": [("float", "x", True), ("float", "by", False)],
+        "maths::scale<short>": [("short", "x", True), ("short", "by", False)],
+        "maths::scale<short, 2>": [("short", "x", True), ("short", "by", False)],
+        "twin<int>(int*, int)": [("int", "b", True), ("int", "n", False)],
+        "odd<double>": [("double", "value", False)],
+    }
+    assert {name: k.generic for name, k in kernels(TEMPLATES).items()} == dict.fromkeys(
+        ["maths::scale", "twin", "odd"], True
+    )
+    found = kernels(TEMPLATES, instances=tuple(map(Instance, expected)))
+    for name, parameters in expected.items():
+        assert [(p.type.name, p.name, p.writable) for p in found[name].parameters] == parameters
+        assert not found[name].generic
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["maths::scale<4>", "maths::scale<dim3>", "scale<int>", "twin<int>", "helper<int>", "odd<", ""],
+)
+def test_a_wrong_instance_is_named(name):
+    with pytest.raises(Error, match=f"COMPILE_FAILED.*but '{name}' does not"):
+        translate(TEMPLATES, instances=(Instance("odd<int>"), Instance(name)))
+
+
+def test_a_wrong_source_is_not_blamed_on_an_instance():
+    with pytest.raises(Error, match="The source did not compile"):
+        translate(TEMPLATES + "oops", instances=(Instance("odd<int>"),))
+
+
+def test_variables_are_those_that_the_host_can_change():
+    translation = translate("""
+        __constant__ float weights[4];
+        static __device__ int idle;
+        namespace a { namespace { __device__ double2 hidden[3]; } }
+        __device__ const int* cursor;
+        __device__ int* const fixed = &idle;
+        __device__ const int table[] = {1, 2};
+        constexpr int size = 2;
+        class Secret { static constexpr int value = 1; };
+        __global__ void k(int* x) { static int calls; *x = table[calls++] + size + weights[1]; }
+    """)
+    sizes = {each.name: each.size for each in translation.variables}
+    assert sizes == {"weights": 16, "idle": 4, "a::hidden": 48, "cursor": 8}
+    image, _ = assembler.build(H100, ptx.isolate(translation.code, ["_Z1kPi"]))
+    assert all(each.symbol.encode() + b"\0" in image for each in translation.variables)
+
+
+def test_an_unused_variable_is_state_but_a_constant_is_not():
+    assert ptx.has_state(translate("__device__ int n; __global__ void k() {}").code)
+    assert not ptx.has_state(
+        translate("const int n = 1; __global__ void k(int* x) { *x = n; }").code
+    )
+
+
+@pytest.mark.parametrize("standard", ["c++11", "c++20"])
+def test_the_c_headers_that_kernels_include(standard):
+    names = ["assert", "float", "limits", "math", "stddef", "stdint", "stdio", "stdlib", "string"]
+    translation = translate(
+        "".join(f"#include <{name}.h>\n#include <c{name}>\n" for name in names)
+        + """#include <cuda.h>
+        #include <cuda_runtime.h>
+        static_assert(FLT_MAX == 3.40282347e38f && DBL_EPSILON * (1LL << 52) == 1, "");
+        static_assert(INT_MAX == INT32_MAX && sizeof(std::uintptr_t) == 8 && M_PI > 3.14, "");
+        __global__ void k(float* x, uint n) { x[n] = std::isnan(*x) ? -INFINITY : std::sqrt(*x); }
+        """,
+        options=(f"--std={standard}",),
+    )
+    assert translation.log == ""
+    assert re.search(b"0fFF800000", translation.code)
+
+
+def test_toolkit_headers_add_no_kernel_state_or_warning():
+    translation = translate("""
+        #include <cmath>
+        #include <cstdint>
+        #include <float.h>
+        #include <limits>
+        #include <cub/cub.cuh>
+        #include <mma.h>
+        __global__ void k(float* x) {
+            using Scan = cub::BlockScan<float, 64>;
+            __shared__ Scan::TempStorage room;
+            Scan(room).InclusiveSum(std::numeric_limits<float>::min() + *x, x[threadIdx.x]);
+        }""")
+    assert [kernel.name for kernel in translation.kernels] == ["k"]
+    assert (translation.log, translation.variables) == ("", ())
+    assert not ptx.has_state(translation.code)
+
+
+@pytest.mark.parametrize(
+    ("text", "advice"),
+    [
+        ("#include <iostream>\nint main() { k<<<1, 1>>>(); }", "whole program.*Send only"),
+        ("void launch() { k<<<1, 1>>>(); }", "host code.*Send only"),
+        ("#include <vector>", "header that is for host code"),
+        ("float twice(float x) { return 2 * x; }", "Mark it __device__"),
+        ("__global__ void parent() { k<<<1, 1>>>(); }", "steps of one job"),
+        ("texture<float, 2> picture;", "Pass the data as an array"),
+        ("// int main() { k<<<1, 1>>>(); }\noops", "The source did not compile"),
+    ],
+)
+def test_what_is_not_a_kernel_gets_advice(text, advice):
+    with pytest.raises(Error, match=f"COMPILE_FAILED.*{advice}"):
+        translate("__global__ void k() {}\n" + text)
+
+
+def test_a_program_needs_a_kernel():
+    with pytest.raises(Error, match=r"COMPILE_FAILED.*no kernel"):
+        translate("__device__ void f() {}")
+
+
+def test_a_texture_refuses_its_own_kernel_only():
+    found = kernels("""
+        __global__ void look(cudaTextureObject_t t, float* x) { *x = tex2D<float>(t, 0, 0); }
+        __global__ void paint(cudaSurfaceObject_t s) { surf2Dwrite(1.0f, s, 0, 0); }
+        __global__ void plain(float* x) {}
+    """)
+    assert {name for name, k in found.items() if "as an array" in k.unsupported} == {
+        "look",
+        "paint",
+    }
 
 
 def test_casting_const_away_makes_a_parameter_writable():

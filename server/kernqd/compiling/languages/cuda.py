@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-import posixpath
 import re
 from collections.abc import Sequence
-from functools import partial
 
 from kernq.errors import Error, Reason
-from kernqd.compiling.nvrtc import declarations, kernels, probe
+from kernqd.compiling.diagnostics import compile_failed
+from kernqd.compiling.nvrtc import advice, declarations, headers, kernels, probe, variables
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form
+from kernqd.ir.ptx.isolation import with_visible
+from kernqd.ir.ptx.reader import read
+from kernqd.ir.ptx.writer import write
 
 FORM = Form.PTX
 
@@ -32,27 +34,6 @@ OPTIONS = {
         "--disable-warnings": r"--disable-warnings|-w",
         "--diag-suppress=NUMBER,...": r"--?diag-suppress=[0-9]{1,5}(,[0-9]{1,5})*",
     }.items()
-}
-
-_DEFINES_HEADER = "__kernq_defines.h"
-_INCLUDE = re.compile(r'^([ \t]*#[ \t]*include[ \t]*)"([^"\n]+)"', re.MULTILINE)
-
-_INTEGER_TYPES = "#pragma once\n" + "".join(
-    f"typedef signed {base} {name}_t; typedef unsigned {base} u{name}_t;\n"
-    f"namespace std {{ using ::{name}_t; using ::u{name}_t; }}\n"
-    for name, base in [
-        ("int8", "char"),
-        ("int16", "short"),
-        ("int32", "int"),
-        ("int64", "long long"),  # as libcu++ has it, and the two must agree
-        ("intptr", "long long"),
-    ]
-)
-
-# Kernels include these out of habit. NVRTC has no C library, but has most of it built in.
-_STANDARD_HEADERS = {
-    **dict.fromkeys(("assert.h", "cassert", "math.h", "stddef.h", "stdio.h", "cstdio"), "\n"),
-    **dict.fromkeys(("stdint.h", "cstdint"), _INTEGER_TYPES),
 }
 
 
@@ -78,41 +59,56 @@ def version(device: DeviceInfo) -> str:
 def translate(source: Source, device: DeviceInfo) -> Translation:
     from kernqd.compiling.nvrtc import compiler
 
-    # As options, defines would reach NVRTC's built-in header too, which a name like `T` breaks.
-    defines = "".join(f"#define {name} {value}\n\n" for name, value in source.defines.items())
-    headers = {
-        **_STANDARD_HEADERS,
-        **_with_full_paths(source.headers),
-        _DEFINES_HEADER: defines + "\n",
-    }
+    included = headers.headers_for(source)
     options = [
         f"--gpu-architecture=compute_{_capability(device, compiler.architectures())}",
-        f"--pre-include={_DEFINES_HEADER}",
+        f"--pre-include={headers.PRELUDE}",
         *source.options,
     ]
-    output = compiler.compile_source(source.code, headers, options)
 
     def lower(expressions: Sequence[str]) -> dict[str, str]:
         code = source.code + probe.TEMPLATES
         only_parse = [*options, "--fdevice-syntax-only"]
-        return compiler.compile_source(code, headers, only_parse, expressions).symbols
+        return compiler.compile_source(code, included, only_parse, expressions).symbols
 
-    declared = declarations.kernels_in([source.code.decode(), *source.headers.values()])
-    signatures = kernels.signatures(output.ptx, declared, lower)
-    return Translation(output.ptx, tuple(signatures), output.log)
+    prober = probe.Prober(lower)
+    addresses = {each.name: kernels.address_of(each.name) for each in source.instances}
+    try:
+        output = compiler.compile_source(source.code, included, options, [*addresses.values()])
+    except Error as error:
+        if error.reason is not Reason.COMPILE_FAILED:
+            raise
+        if addresses and prober.ask([probe.ALWAYS_VALID]):  # so the source itself is sound
+            valid = prober.ask(addresses.values())
+            if wrong := [name for name, address in addresses.items() if address not in valid]:
+                raise _wrong_instance(wrong[0], error.details["log"]) from None
+        raise advice.explained(error, source.code.decode()) from None
+
+    module = read(output.ptx)
+    instances = {name: output.symbols[address] for name, address in addresses.items()}
+    entries = {kernel.name for kernel in module.kernels()}
+    if wrong := [name for name, symbol in instances.items() if symbol not in entries]:
+        raise _wrong_instance(wrong[0], "error: it is not a __global__ function with a body")
+
+    outline = declarations.outline_of([source.code.decode(), *source.headers.values()])
+    candidates = variables.candidates(module, outline.namespaces)
+    prober.expect(map(variables.question, candidates))
+    signatures = kernels.signatures(module, outline.kernels, instances, prober)
+    # A template that a macro defines cannot be seen, but its instances can still be asked for.
+    if not signatures and b"template" not in source.code:
+        raise compile_failed(output.log, "The program has no kernel. Mark one with __global__.")
+    own = variables.writable(candidates, prober)
+    code = write(with_visible(module, {each.symbol for each in own})) if own else output.ptx
+    return Translation(code, tuple(signatures), output.log, tuple(own))
 
 
-def _with_full_paths(headers: dict[str, str]) -> dict[str, str]:
-    """Spell out includes between neighbours. NVRTC finds a named header by its exact name only."""
-
-    def resolve(folder: str, include: re.Match[str]) -> str:
-        path = posixpath.normpath(posixpath.join(folder, include[2]))
-        return f'{include[1]}"{path}"' if path in headers else include[0]
-
-    return {
-        name: _INCLUDE.sub(partial(resolve, posixpath.dirname(name)), text)
-        for name, text in headers.items()
-    }
+def _wrong_instance(name: str, log: str) -> Error:
+    return compile_failed(
+        log,
+        f"The program compiles, but {name!r} does not. Name a __global__ template with all its "
+        "arguments, as in 'scale<float, 4>', and add the parameter types if it is overloaded, as "
+        "in 'scale<float, 4>(float*, int)'.",
+    )
 
 
 def _capability(device: DeviceInfo, supported: list[int]) -> int:

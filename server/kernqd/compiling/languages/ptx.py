@@ -5,9 +5,14 @@ from __future__ import annotations
 import re
 
 from kernq.errors import Error, Reason
+from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
-from kernqd.ir import Form, passes_for
+from kernqd.ir import Form
+from kernqd.ir.ptx.description import describe
+from kernqd.ir.ptx.isolation import state
+from kernqd.ir.ptx.reader import read
+from kernqd.ir.signature import Variable
 
 FORM = Form.PTX
 
@@ -30,4 +35,8 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
             Reason.INVALID_ARGUMENT,
             "PTX is not preprocessed, so defines and headers would have no effect. Leave them out.",
         )
-    return Translation(source.code, tuple(passes_for(FORM).signatures(source.code)))
+    module = read(source.code)
+    if not (kernels := describe(module)):
+        raise compile_failed("", "The program has no kernel. Define one with .entry.")
+    variables = (Variable(each.name, each.name, each.size) for each in state(module) if each.size)
+    return Translation(source.code, tuple(kernels), variables=tuple(variables))

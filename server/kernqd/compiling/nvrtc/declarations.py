@@ -1,10 +1,10 @@
-"""A light look at the source for what the compiler does not report: the names of parameters."""
+"""A light look at the source for what the compiler does not report, such as parameter names."""
 
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 
 _TOKEN = re.compile(
     r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(\w+|::|\S)""",
@@ -21,14 +21,29 @@ _ATTRIBUTE = re.compile(r"__\w+__")
 class Declared:
     name: str  # with its namespaces
     parameters: tuple[str, ...]  # a name is empty where there is none, or any doubt
+    is_template: bool
 
 
-def kernels_in(texts: Iterable[str]) -> list[Declared]:
-    """Find the kernels that are defined in plain sight. Macros and `#if` are not followed."""
-    return [kernel for text in texts for kernel in _scan(t for t in _TOKEN.findall(text) if t)]
+@dataclass(frozen=True, slots=True)
+class Outline:
+    kernels: list[Declared] = field(default_factory=list)
+    namespaces: set[str] = field(default_factory=set)
 
 
-def _scan(source: Iterable[str]) -> Iterator[Declared]:
+def tokens_of(text: str) -> list[str]:
+    """Cut C++ into words and single marks, without comments and literals in quotes."""
+    return [token for token in _TOKEN.findall(text) if token]
+
+
+def outline_of(texts: Iterable[str]) -> Outline:
+    """Find what is defined in plain sight. Macros and `#if` are not followed."""
+    outline = Outline()
+    for text in texts:
+        _scan(tokens_of(text), outline)
+    return outline
+
+
+def _scan(source: Iterable[str], outline: Outline) -> None:
     scopes: list[str] = []
     statement: list[str] = []
     for token in source:
@@ -37,9 +52,12 @@ def _scan(source: Iterable[str]) -> Iterator[Declared]:
             continue
         if token == "{":
             if "__global__" in statement and (found := _kernel(statement)):
-                yield Declared("::".join([*filter(None, scopes), found.name]), found.parameters)
+                name = "::".join([*filter(None, scopes), found.name])
+                outline.kernels.append(replace(found, name=name))
             is_namespace = "namespace" in statement
             scopes.append("".join(_after(statement, "namespace")) if is_namespace else "")
+            if scopes[-1]:
+                outline.namespaces.add("::".join(filter(None, scopes)))
         elif token == "}" and scopes:
             scopes.pop()
         statement = []
@@ -63,7 +81,9 @@ def _kernel(statement: list[str]) -> Declared | None:
             continue
         depth += (token in ("(", "<", "[")) - (token in (")", ">", "]"))
         if depth == 0 and not _ATTRIBUTE.fullmatch(name):
-            found = Declared(name, tuple(_name(p) for p in parameters if p not in ([], ["void"])))
+            names = tuple(_name(p) for p in parameters if p not in ([], ["void"]))
+            # The name of a specialisation ends in `>`, and it goes by its template's definition.
+            found = Declared(name, names, "template" in statement) if name.isidentifier() else None
         elif depth == 1 and token == ",":
             parameters.append([])
         else:

@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
 
-from kernq.errors import Error, Reason
 from kernqd.compiling.nvrtc import probe
 from kernqd.compiling.nvrtc.declarations import Declared
-from kernqd.compiling.nvrtc.mangling import demangle, split_last_group
+from kernqd.compiling.nvrtc.mangling import demangle, split_last_group, without_result
 from kernqd.ir.ptx.description import describe
-from kernqd.ir.ptx.reader import read
+from kernqd.ir.ptx.syntax import Module
 from kernqd.ir.ptx.traits import written_parameters
 from kernqd.ir.signature import Parameter, Passing, Signature
-
-Lower = Callable[[Sequence[str]], dict[str, str]]
-"""Compiles the source again with the probe's templates, and mangles these name expressions."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,11 +23,38 @@ class _Name:
     types: str | None  # "(float*, int)"; None for `extern "C"`
 
 
-def signatures(ptx: bytes, declared: Sequence[Declared], lower: Lower) -> list[Signature]:
-    module = read(ptx)
+def address_of(instance: str) -> str:
+    """Return the name expression for `scale<float, 4>`, or for one overload: `f<int>(int*)`."""
+    instance = " ".join(instance.split())
+    if not instance.endswith(")"):
+        return instance
+    plain, types = split_last_group(instance)
+    return f"static_cast<void (*)({', '.join(types)})>({plain})"
+
+
+def signatures(
+    module: Module, declared: Sequence[Declared], instances: Mapping[str, str], prober: probe.Prober
+) -> list[Signature]:
+    """Describe the kernels and the templates. `instances` gives more names, with their symbols."""
+    found = {each.name: each for each in _compiled(module, declared, instances, prober)}
+    by_symbol = {each.symbol: each for each in found.values()}
+    found |= {name: replace(by_symbol[symbol], name=name) for name, symbol in instances.items()}
+    for each in declared:
+        if each.is_template:
+            found.setdefault(each.name, Signature(each.name, "", (), generic=True))
+    return list(found.values())
+
+
+def _compiled(
+    module: Module, declared: Sequence[Declared], instances: Mapping[str, str], prober: probe.Prober
+) -> list[Signature]:
     names = {kernel.name: _name(kernel.name) for kernel in module.kernels()}
     # Including CUB adds an empty kernel of its own.
-    names = {symbol: name for symbol, name in names.items() if "::EmptyKernel<" not in name.plain}
+    names = {
+        symbol: name
+        for symbol, name in names.items()
+        if "::EmptyKernel<" not in name.plain or symbol in instances.values()
+    }
     uses = Counter(name.plain for name in names.values())
     by_last_name: dict[str, list[Declared]] = defaultdict(list)
     for each in declared:
@@ -41,7 +64,8 @@ def signatures(ptx: bytes, declared: Sequence[Declared], lower: Lower) -> list[S
         symbol: _addresses(name, definitions[symbol], is_overloaded=uses[name.plain] > 1)
         for symbol, name in names.items()
     }
-    typed = _probe_all(addresses, lower)
+    addresses |= {symbol: [address_of(name)] for name, symbol in instances.items()}
+    typed = _probe_all(addresses, prober)
 
     found = []
     for kernel, raw in zip(module.kernels(), describe(module), strict=True):
@@ -67,15 +91,19 @@ def _name(symbol: str) -> _Name:
     text = demangle(symbol)
     if text is None:
         return _Name(symbol, None)
-    plain, types = split_last_group(text.removeprefix("void "))
-    return _Name(plain, f"({', '.join(types)})")
+    plain, types = split_last_group(text)
+    return _Name(without_result(plain), f"({', '.join(types)})")
 
 
 def _definitions(name: _Name, by_last_name: dict[str, list[Declared]]) -> list[Declared]:
     if name.types is None:  # its symbol does not show its namespace
         return by_last_name[name.plain]
     template = name.plain.partition("<")[0]
-    return [each for each in by_last_name[template.rpartition("::")[2]] if each.name == template]
+    return [
+        each
+        for each in by_last_name[template.rpartition("::")[2]]
+        if each.name == template and each.is_template == (template != name.plain)
+    ]
 
 
 def _addresses(name: _Name, definitions: list[Declared], is_overloaded: bool) -> list[str]:
@@ -86,31 +114,20 @@ def _addresses(name: _Name, definitions: list[Declared], is_overloaded: bool) ->
     return [exact] if is_overloaded else [f"&{name.plain}", exact]
 
 
-def _probe_all(addresses: dict[str, list[str]], lower: Lower) -> dict[str, list[Parameter]]:
-    """Ask about all kernels at once, then by halves if a bad expression fails the compile."""
+def _probe_all(addresses: dict[str, list[str]], prober: probe.Prober) -> dict[str, list[Parameter]]:
+    """Try the likeliest address of every kernel, then the next of those that are left."""
     typed = {}
-    batches = [list(addresses)] if addresses else []
-    while batches:
-        batch = batches.pop()
-        asked = {symbol: addresses[symbol][0] for symbol in batch}
-        try:
-            lowered = lower([*asked.values(), *map(probe.expression_for, asked.values())])
-        except Error as error:
-            if error.reason != Reason.COMPILE_FAILED:
-                raise
-            lowered = {}
-        if not lowered and len(batch) > 1:
-            batches += [batch[: len(batch) // 2], batch[len(batch) // 2 :]]
-            continue
+    while addresses:
+        asked = {symbol: candidates[0] for symbol, candidates in addresses.items()}
+        lowered = prober.ask(e for a in asked.values() for e in (a, probe.expression_for(a)))
         for symbol, address in asked.items():
             # An answer counts only if the compiler confirms which kernel the expression denotes.
-            if lowered.get(address) == symbol:
-                parameters = probe.parameters_from(lowered[probe.expression_for(address)])
+            # Its symbol may differ between compiles, if it lies in an anonymous namespace.
+            if address in lowered and _name(lowered[address]) == _name(symbol):
+                parameters = probe.parameters_from(lowered.get(probe.expression_for(address), ""))
                 if parameters is not None:
                     typed[symbol] = parameters
-            elif len(addresses[symbol]) > 1:
-                del addresses[symbol][0]
-                batches.append([symbol])
+        addresses = {s: rest for s, (_, *rest) in addresses.items() if rest and s not in typed}
     return typed
 
 

@@ -4,8 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import re
 
 _OPENERS, _CLOSERS = "<([{", ">)]}"
+
+# Scopes that nobody can write. NVRTC puts what is `static` into the second.
+_HIDDEN_SCOPE = re.compile(r"(\(anonymous namespace\)|\b_INTERNAL_\w+)::")
 
 
 def demangle(symbol: str) -> str | None:
@@ -19,7 +23,7 @@ def demangle(symbol: str) -> str | None:
     if not address:
         return None
     try:
-        return ctypes.string_at(address).decode().replace("(anonymous namespace)::", "")
+        return _HIDDEN_SCOPE.sub("", ctypes.string_at(address).decode())
     finally:
         runtime.free(ctypes.c_void_p(address))
 
@@ -37,6 +41,16 @@ def split_last_group(text: str) -> tuple[str, list[str]]:
         if depth == 0:
             return text[:position], [item for item in reversed(items) if item]
     return text, []
+
+
+def without_result(head: str) -> str:
+    """Drop the return type, which only a template's name has, from `void f<a, b>`."""
+    depth = 0
+    for position in reversed(range(len(head))):
+        depth += (head[position] in _CLOSERS) - (head[position] in _OPENERS)
+        if depth == 0 and head[position] == " ":
+            return head[position + 1 :]
+    return head
 
 
 @functools.cache

@@ -1,4 +1,4 @@
-"""Makes the compiler spell out a kernel's parameter types.
+"""Makes the compiler spell out a kernel's parameter types, and whether a variable is constant.
 
 The templates below turn a kernel's type into a type that holds all the facts as template
 arguments. NVRTC reports the mangled name of an instance, and demangling gives the facts back.
@@ -7,7 +7,9 @@ arguments. NVRTC reports the mangled name of an instance, and demangling gives t
 from __future__ import annotations
 
 import re
+from collections.abc import Callable, Iterable, Sequence
 
+from kernq.errors import Error, Reason
 from kernqd.compiling.nvrtc.mangling import demangle, split_last_group
 from kernqd.ir.signature import DataType, Kind, Parameter, Passing
 
@@ -44,9 +46,12 @@ template <class _T> struct __facts<_T &> : __facts<_T *> {};
 template <class _T, decltype(sizeof(0)) _N> struct __facts<_T[_N]> : __facts<_T> {};
 
 template <class... _A> __device__ __list<typename __facts<_A>::__type...> *__of(void (*)(_A...));
+template <class _T> __device__ __pointer<void, __cv<_T>::__fixed != 0> *__at(_T *);
 template <class> __global__ void __probe() {}
 }
 """
+
+ALWAYS_VALID = "__kernq::__probe<void>"
 
 _SCALARS = {
     **dict.fromkeys(("signed char", "short", "int", "long", "long long"), Kind.INT),
@@ -61,6 +66,47 @@ _SCALARS = {
 }
 _VECTORS = {"dim3": (Kind.UINT, 3), "__half2": (Kind.FLOAT, 2), "__nv_bfloat162": (Kind.UNKNOWN, 2)}
 _VECTOR = re.compile(r"(?:(float|double)|(u?)(?:char|short|int|long|longlong))([1-4])(?:_\d\da)?")
+
+
+class Prober:
+    """Has name expressions mangled, in as few compiles as it can."""
+
+    def __init__(self, lower: Callable[[Sequence[str]], dict[str, str]]) -> None:
+        """`lower` compiles the source, followed by `TEMPLATES`, with some name expressions."""
+        self._lower = lower
+        self._answers: dict[str, str | None] = {}
+        self._expected: list[str] = []
+
+    def expect(self, expressions: Iterable[str]) -> None:
+        """Let these ride along with the next compile."""
+        self._expected += expressions
+
+    def ask(self, expressions: Iterable[str]) -> dict[str, str]:
+        """Mangle those that are valid. A bad one fails its compile, which is tried by halves."""
+        asked = list(expressions)
+        fresh = dict.fromkeys(e for e in (*asked, *self._expected) if e not in self._answers)
+        batches = [list(fresh)] if fresh else []
+        while batches:
+            batch = batches.pop()
+            try:
+                self._answers.update(self._lower(batch))
+            except Error as error:
+                if error.reason != Reason.COMPILE_FAILED:
+                    raise
+                if half := len(batch) // 2:
+                    batches += [batch[:half], batch[half:]]
+                else:
+                    self._answers[batch[0]] = None
+        return {each: answer for each in asked if (answer := self._answers[each])}
+
+
+def constness_of(variable: str) -> str:
+    """Return the name expression whose mangled name `is_mutable` reads."""
+    return f"__kernq::__probe<decltype(__kernq::__at(__builtin_addressof(::{variable})))>"
+
+
+def is_mutable(symbol: str) -> bool:
+    return "<void, false>" in (demangle(symbol) or "")
 
 
 def expression_for(kernel: str) -> str:
