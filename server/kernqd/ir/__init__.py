@@ -42,6 +42,13 @@ class Passes(Protocol):
         launch behaves exactly like the original. Raises `UntranslatableError`.
         """
 
+    def make_virtual(self, code: bytes) -> bytes:
+        """Rewrite every kernel so that it reaches buffers through a table, its new last parameter.
+
+        Each access is checked, and one that strays is recorded and not carried out: see
+        `kernqd.ir.addresses`. This comes before `make_sliceable`. Raises `UntranslatableError`.
+        """
+
 
 def passes_for(form: Form) -> Passes:
     return cast(Passes, importlib.import_module(f"{__name__}.{form}"))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from kernqd.ir.ptx import isolation, slicing
+from kernqd.ir.ptx import isolation, slicing, virtual
 from kernqd.ir.ptx.description import describe
 from kernqd.ir.ptx.reader import read
 from kernqd.ir.ptx.writer import write
@@ -25,3 +25,7 @@ def isolate(code: bytes, symbols: Collection[str]) -> bytes:
 
 def make_sliceable(code: bytes) -> bytes:
     return write(slicing.make_sliceable(read(code)))
+
+
+def make_virtual(code: bytes) -> bytes:
+    return write(virtual.make_virtual(read(code)))

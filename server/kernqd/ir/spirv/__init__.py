@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from kernqd.ir.signature import Signature
-from kernqd.ir.spirv import isolation, signature, slicing
+from kernqd.ir.spirv import isolation, signature, slicing, virtual
 from kernqd.ir.spirv.binary import read, write
 
 
@@ -14,7 +14,11 @@ def signatures(code: bytes) -> list[Signature]:
 
 
 def has_state(code: bytes) -> bool:
-    return signature.has_state(read(code))
+    return bool(code) and signature.has_state(read(code))  # generic kernels have no code yet
+
+
+def written_parameters(code: bytes) -> dict[str, set[int]]:
+    return signature.written_parameters(read(code))
 
 
 def undefined_names(code: bytes) -> list[str]:
@@ -27,3 +31,7 @@ def isolate(code: bytes, symbols: Collection[str]) -> bytes:
 
 def make_sliceable(code: bytes) -> bytes:
     return write(slicing.make_sliceable(read(code)))
+
+
+def make_virtual(code: bytes) -> bytes:
+    return write(virtual.make_virtual(read(code)))
