@@ -9,7 +9,7 @@ from typing import Protocol, cast
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
 
-NAMES = ("opencl", "cuda", "spirv", "ptx")
+NAMES = ("opencl", "sycl", "python", "cuda", "spirv", "ptx")
 
 
 class Language(Protocol):

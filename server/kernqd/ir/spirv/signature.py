@@ -9,6 +9,7 @@ from kernqd.ir.spirv.layout import layouts
 from kernqd.ir.spirv.module import Module
 from kernqd.ir.spirv.opcodes import Decoration, Op, Storage
 from kernqd.ir.spirv.parameters import ParameterReader
+from kernqd.ir.spirv.pointers import PointerUses
 from kernqd.ir.spirv.traits import Traits
 
 _ENQUEUES = (
@@ -54,6 +55,19 @@ def has_state(module: Module) -> bool:
         and not module.decorations(variable.result, Decoration.CONSTANT)
         for variable in module.declared(Op.VARIABLE)
     )
+
+
+def written_parameters(module: Module) -> dict[str, set[int]]:
+    """Give, for each kernel, the places of the parameters that it may write through."""
+    written = PointerUses(module).possibly_written
+    return {
+        entry.symbol: {
+            place
+            for place, parameter in enumerate(module.functions[entry.function].parameters)
+            if parameter.result in written
+        }
+        for entry in module.entry_points
+    }
 
 
 def undefined_names(module: Module) -> list[str]:

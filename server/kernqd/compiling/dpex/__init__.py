@@ -1,0 +1,1 @@
+"""Python kernels, compiled by numba-dpex in an interpreter of its own."""

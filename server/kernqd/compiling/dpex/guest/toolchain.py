@@ -1,0 +1,119 @@
+"""Imports numba-dpex, changed in the two ways that a compiler for other processes needs.
+
+It describes arrays without a SYCL device. And its ids follow SYCL: left alone, numba-dpex puts
+dimension 0 on the fastest axis of the hardware, and tells LLVM that every id is below 2^31.
+"""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import warnings
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+_load: Callable[[str], Any] = importlib.import_module
+numba, numpy = _load("numba"), _load("numpy")
+types, extending = numba.types, _load("numba.extending")
+
+_TARGET = "spirv"
+_MAX_ID = 1 << 62  # knowing that an id is not negative, LLVM drops Python's wrap-around of indices
+_BUILT_INS = {
+    "get_id": "GlobalInvocationId",
+    "get_global_id": "GlobalInvocationId",
+    "get_range": "GlobalSize",
+    "get_global_range": "GlobalSize",
+    "get_local_id": "LocalInvocationId",
+    "get_local_range": "WorkgroupSize",
+    "get_group_id": "WorkgroupId",
+    "get_group_range": "NumWorkgroups",
+}
+
+
+def _reader(built_in: str) -> Any:
+    """Make an intrinsic that reads one lane of a built-in."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        ids = _load("numba_dpex.kernel_api_impl.spirv.overloads._index_space_id_overloads")
+        lanes = builder.load(ids.declare_spirv_const(builder, f"BuiltIn{built_in}"))
+        value = builder.extract_element(lanes, arguments[0])
+        builder.assume(builder.icmp_unsigned("<=", value, value.type(_MAX_ID)))
+        return value
+
+    def read(typing_context: Any, lane: Any) -> Any:
+        return types.int64(types.int32), generate
+
+    return extending.intrinsic(target=_TARGET)(read)
+
+
+def _query(built_in: str) -> Any:
+    read = _reader(built_in)
+
+    def query(item: Any, dim: Any) -> Any:
+        if not isinstance(dim, types.Integer):
+            return None
+        last = item.ndim - 1
+
+        def in_sycl_order(item: Any, dim: Any) -> Any:
+            return read(last - dim if dim <= last else dim)
+
+        return in_sycl_order
+
+    return query
+
+
+def _import_with_sycl_ids() -> Any:
+    overload_method = extending.overload_method
+
+    def intercept(owner: Any, name: str, **options: Any) -> Any:
+        register = overload_method(owner, name, **options)
+        if name in _BUILT_INS and owner.__name__ in ("ItemType", "NdItemType", "GroupType"):
+            return lambda theirs: register(_query(_BUILT_INS[name]))
+        return register
+
+    with mock.patch.object(extending, "overload_method", intercept), warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return _load("numba_dpex")
+
+
+def _lend_ufunc_types() -> None:
+    """dpnp asks a device which types a function such as `dpnp.sqrt` takes. NumPy knows too."""
+    dpnp = _load("dpnp")
+    functions = {
+        name: function
+        for name, function in vars(dpnp).items()
+        if isinstance(getattr(numpy, name, None), numpy.ufunc) and hasattr(type(function), "types")
+    }
+    known = {
+        id(function): [t for t in getattr(numpy, name).types if not set(t) & set("egGOmM")]
+        for name, function in functions.items()
+    }
+    for kind in set(map(type, functions.values())):
+        kind.types = property(lambda function: list(known.get(id(function), ())))
+
+
+def _default_to_no_device(dpex: Any) -> None:
+    queue = object.__new__(dpex.DpctlSyclQueue)
+    vars(queue).update(_device="kernq:any:0", _device_has_aspect_atomic64=True, _unique_id=0)
+    types.Type.__init__(queue, "kernq")
+    original = dpex.USMNdArray.__init__
+
+    def initialise(array: Any, *arguments: Any, **options: Any) -> None:
+        original(array, *arguments, **{**options, "device": None, "queue": queue})
+
+    dpex.USMNdArray.__init__ = initialise
+
+
+logging.disable()
+_lend_ufunc_types()
+dpex = _import_with_sycl_ids()
+_default_to_no_device(dpex)
+logging.disable(logging.NOTSET)
+# Kernels borrow `range`, tuples and more from the host's compiler, which a launch would have loaded.
+_load("numba_dpex.core.descriptor").dpex_target.target_context.refresh()
+
+_ids = _load("numba_dpex.core.types.kernel_api.index_space_ids")
+Item, NdItem = _ids.ItemType, _ids.NdItemType
+LocalAccessor = _load("numba_dpex.core.types.kernel_api.local_accessor").LocalAccessorType
+Dispatcher = _load("numba_dpex.kernel_api_impl.spirv.dispatcher").SPIRVKernelDispatcher
