@@ -27,10 +27,14 @@ class DeviceInfo(Struct, frozen=True):
     max_piece_items: int  # the most work-items in one call to the driver
     fp64: bool
     fp16: bool
+    page_bytes: int = 0  # allocations of whole pages can be joined end to end; 0 if none can
 
     @property
     def id(self) -> str:
         return f"{self.backend}:{self.index}"
+
+    def can_join(self, max_allocation: int) -> bool:
+        return 0 < self.page_bytes <= max_allocation
 
 
 class KernelLimits(Struct, frozen=True):

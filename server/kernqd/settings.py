@@ -8,6 +8,8 @@ import os
 import tomllib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, fields
+from enum import Enum
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -51,71 +53,164 @@ def names(value: object) -> tuple[str, ...]:
     return tuple(items)
 
 
+def seconds(value: object) -> float:
+    return 0.0 if float(str(value)) == 0 else positive(value)
+
+
+def text(value: object) -> str:
+    if not isinstance(value, str) or not value:
+        raise ValueError("it must be a text")
+    return value
+
+
+def _one_of(*words: str) -> Callable[[object], str]:
+    def word(value: object) -> str:
+        if value not in words:
+            raise ValueError(f"it must be one of {', '.join(words)}")
+        return str(value)
+
+    return word
+
+
 def _folder(systemd: str, xdg: str, fallback: str) -> Path:
     if given := os.environ.get(systemd):
         return Path(given)
     return Path(os.environ.get(xdg) or Path.home() / fallback) / "kernq"
 
 
-def _setting(parse: Callable[[object], Any], default: object, help: str, shown: str = "") -> Any:
+def _cache_folder() -> Path:
+    return _folder("CACHE_DIRECTORY", "XDG_CACHE_HOME", ".cache")
+
+
+class Scope(Enum):
+    START = "at start"
+    RELOAD = "on SIGHUP"
+    USER = "on SIGHUP, and for each user"
+
+
+def _setting(
+    scope: Scope, parse: Callable[[object], Any], default: object, help: str, shown: str = ""
+) -> Any:
     """Declare a setting. `default` is a value as users write it, None, or a function."""
 
     def make() -> Any:
         value = default() if callable(default) else default
         return None if value is None else parse(value)
 
-    metadata = {"parse": parse, "help": help, "default": shown or str(default)}
+    metadata = {"scope": scope, "parse": parse, "help": help, "default": shown or str(default)}
     return field(default_factory=make, metadata=metadata)
 
 
-@dataclass(frozen=True)
-class Settings:
-    listen: tuple[str, ...] = _setting(
+_fixed = partial(_setting, Scope.START)
+_live = partial(_setting, Scope.RELOAD)
+_quota = partial(_setting, Scope.USER)
+
+
+@dataclass
+class Quotas:
+    """The daemon's values are the defaults, and `kernqd user set` overrides them."""
+
+    weight: float = _quota(positive, 1, "A user's share of device time, beside the others'.")
+    job_seconds: float = _quota(positive, 3600, "The most device time for one job.")
+    max_queued_jobs: int = _quota(
+        count, 256, "The most unfinished jobs that a user may have, besides one that runs."
+    )
+    device_memory: int | None = _quota(
+        size, None, "The most memory that a user may hold on one device.", "all of it"
+    )
+    host_memory: int = _quota(
+        size, "4GiB", "The most host memory for a user's worker, besides its arrays."
+    )
+    cache_space: int = _quota(size, "512MiB", "A user's most in the JIT cache.")
+    result_space: int = _quota(size, "16GiB", "The most disk for a user's detached jobs' arrays.")
+    request_rate: float = _quota(positive, 20000, "The most calls and jobs a second from a user.")
+
+
+@dataclass
+class Settings(Quotas):
+    listen: tuple[str, ...] = _fixed(
         names,
         lambda: f"unix:{own_socket()}",
         "Where to listen: HOST:PORT or unix:PATH. May be given several times.",
-        shown="the local socket",
+        "the local socket",
     )
-    state_dir: Path = _setting(
+    metrics_listen: str | None = _fixed(
+        text, None, "HOST:PORT for Prometheus metrics, which need no token.", "none"
+    )
+    tls_certificate: Path | None = _live(
+        path, None, "A PEM certificate chain. With it, every TCP address uses TLS.", "none"
+    )
+    tls_key: Path | None = _live(path, None, "The certificate's private key.", "none")
+    tls_client_ca: Path | None = _live(
+        path, None, "For mutual TLS: who must have signed the clients' certificates.", "none"
+    )
+    local_users: str = _live(
+        _one_of("any", "listed"),
+        "any",
+        "Who needs no token on a Unix socket: any Unix user, or those listed with a uid.",
+    )
+    sandbox: str = _fixed(
+        _one_of("required", "optional", "off"),
+        "required",
+        "Whether to go on where the host cannot sandbox: required, optional or off.",
+    )
+    state_dir: Path = _fixed(
         path,
         lambda: _folder("STATE_DIRECTORY", "XDG_STATE_HOME", ".local/state"),
-        "Where the daemon keeps its state.",
-        shown="~/.local/state/kernq",
+        "Where users, job history and results live.",
+        "~/.local/state/kernq",
     )
-    devices: tuple[str, ...] | None = _setting(
+    cache_dir: Path = _fixed(path, _cache_folder, "Where the JIT cache lives.", "~/.cache/kernq")
+    toolchain_dir: Path = _fixed(
+        path,
+        lambda: _cache_folder() / "toolchains",
+        "Where compilers with environments of their own live.",
+        "~/.cache/kernq/toolchains",
+    )
+    devices: tuple[str, ...] | None = _fixed(
         names,
         None,
         "The devices (cuda:0) or back ends (cuda, sycl) to use. May be given several times.",
-        shown="all",
+        "all",
     )
-    cache_dir: Path = _setting(
-        path,
-        lambda: _folder("CACHE_DIRECTORY", "XDG_CACHE_HOME", ".cache"),
-        "Where the JIT cache lives.",
-        shown="~/.cache/kernq",
+    max_allocation: int | None = _fixed(
+        size, None, "The largest single device allocation.", "the device's limit"
     )
-    cache_size: int = _setting(size, "2GiB", "The most that the JIT cache may hold on disk.")
-    slice_seconds: float = _setting(
+    slice_seconds: float = _fixed(
         positive, 0.02, "The target length of a slice. Tiny values give one group a slice."
     )
-    watchdog_seconds: float = _setting(
+    watchdog_seconds: float = _live(
         positive, 5, "The longest that one piece of a launch may run before its worker is killed."
     )
-    compile_seconds: float = _setting(positive, 120, "The longest that one compile may take.")
-    compile_memory: int = _setting(size, "4GiB", "The most memory that one compile may take.")
-    compile_slots: int = _setting(
+    compile_seconds: float = _live(positive, 120, "The longest that one compile may take.")
+    compile_memory: int = _live(size, "4GiB", "The most memory that one compile may take.")
+    compile_slots: int = _fixed(
         count, 3, "How many compiles run at once. One slot is always left for other users."
     )
-    max_allocation: int | None = _setting(
-        size, None, "The largest single device allocation.", shown="the device's limit"
+    cache_size: int = _live(size, "2GiB", "The most that the JIT cache may hold on disk.")
+    idle_seconds: float = _live(positive, 600, "How long a worker that holds nothing is kept.")
+    buffer_seconds: float = _live(positive, 86400, "How long an unused buffer is kept.")
+    stall_seconds: float = _live(
+        positive, 60, "How long a job waits for a client that moves none of its arrays."
     )
-    job_seconds: float = _setting(positive, 3600, "The most device time for one job.")
-    device_memory: int | None = _setting(
-        size, None, "The most memory that one user may hold on a device.", shown="all of it"
-    )
-    max_queued_jobs: int = _setting(
-        count, 256, "The most unfinished jobs that one user may have, besides one that runs."
-    )
+    result_seconds: float = _live(positive, 604800, "How long a detached job's arrays are kept.")
+    history_days: float = _live(positive, 90, "How long jobs stay in the history.")
+    drain_seconds: float = _live(seconds, 30, "How long running jobs may go on after SIGTERM.")
+
+    def quotas(self, overrides: Mapping[str, object]) -> Quotas:
+        own = {quota.name: getattr(self, quota.name) for quota in fields(Quotas)}
+        return Quotas(**own | {key: parse_setting(key, value) for key, value in overrides.items()})
+
+    def take_over(self, fresh: Settings) -> list[str]:
+        """Take the values that can change while running. Return the other changed ones' names."""
+        left = []
+        for setting in fields(self):
+            value = getattr(fresh, setting.name)
+            if setting.metadata["scope"] is not Scope.START:
+                setattr(self, setting.name, value)
+            elif value != getattr(self, setting.name):
+                left.append(setting.name)
+        return left
 
 
 def load_settings(config: Path | None, flags: Mapping[str, object]) -> Settings:

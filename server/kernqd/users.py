@@ -2,26 +2,144 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import hmac
+import os
+import pwd
+import secrets
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from time import monotonic
+from typing import NamedTuple
 
-from kernqd.settings import Settings
+import structlog
 
+from kernq.errors import Error, Reason
+from kernqd.scheduling.rate import TokenBucket
+from kernqd.settings import Quotas, Settings, SettingsError
+from kernqd.state.accounts import Account, Accounts, token_hash, uid_key
 
-@dataclass(frozen=True, slots=True)
-class Quotas:
-    weight: float
-    job_seconds: float
-    device_memory: int | None
-    max_queued_jobs: int
+_ANONYMOUS = "anonymous"
+_LOCAL_PREFIX = "local."
+
+log = structlog.get_logger()
 
 
 @dataclass(eq=False, slots=True)
 class User:
+    key: str  # never changes, and is safe as a folder's name
     name: str
     quotas: Quotas
+    admin: bool = False
     unfinished_jobs: int = 0
+    held_bytes: int = 0
+    clients: int = 0
+    calls: int = 0
+    _requests: TokenBucket = field(default_factory=TokenBucket)
+
+    def count_request(self) -> None:
+        rate = self.quotas.request_rate
+        if not self._requests.take(rate, monotonic()):
+            raise Error(
+                Reason.QUEUE_FULL,
+                f"You are making more than {rate:g} requests a second, which is all that "
+                "request_rate allows.\nSlow down, or send many launches as the steps of one job.",
+                limit=rate,
+            )
 
 
-def sole_user(settings: Settings) -> User:
-    quotas = Quotas(1.0, settings.job_seconds, settings.device_memory, settings.max_queued_jobs)
-    return User("owner", quotas)
+class Credential(NamedTuple):
+    token: str
+    on_unix_socket: bool
+
+    def __repr__(self) -> str:
+        return "Credential(...)"
+
+
+class Users:
+    """Follows the accounts on disk, so that a change counts from the next request."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.known: dict[str, User] = {}
+        self.on_change: Callable[[set[str]], None] = lambda removed_keys: None
+        self._settings, self._file = settings, Accounts(settings.state_dir)
+        self._secret = secrets.token_bytes(32)
+        self._accounts: dict[str, Account] = {}
+        self._by_token: dict[str, User] = {}
+        self._by_uid: dict[int, User] = {}
+        self._stamp = self._file.stamp()
+        self._ever_had_accounts = self._stamp is not None
+        self._adopt(self._file.load())
+
+    def refresh(self, settings_changed: bool = False) -> None:
+        if (stamp := self._file.stamp()) == self._stamp and not settings_changed:
+            return
+        self._stamp = stamp
+        self._ever_had_accounts |= stamp is not None
+        before = {account.key for account in self._accounts.values()}
+        try:
+            self._adopt(self._file.load())
+        except SettingsError as error:
+            log.error("users not reloaded", why=str(error))
+        self.on_change(before - {account.key for account in self._accounts.values()})
+
+    def identify(self, credential: Credential) -> User:
+        token = credential.token
+        if token.startswith(_LOCAL_PREFIX) and credential.on_unix_socket:
+            uid = token.split(".")[1][:10]
+            if uid.isdecimal() and hmac.compare_digest(token.encode(), self.local_token(int(uid)).encode()):
+                return self._local(int(uid))
+        elif token:
+            if user := self._by_token.get(token_hash(token)):
+                return user
+        elif self._anyone_may_enter():
+            return self._user(_ANONYMOUS, _ANONYMOUS, admin=False)
+        raise Error(
+            Reason.UNAUTHENTICATED,
+            ("The token is not valid here." if token else "This daemon needs a token.")
+            + "\nAsk the admin for one (kernqd user add NAME), and store it with kernq login.",
+        )
+
+    def local_token(self, uid: int) -> str:
+        """What a Unix user shows on the daemon's socket, until it restarts."""
+        return f"{_LOCAL_PREFIX}{uid}.{hmac.new(self._secret, b'%d' % uid, 'sha256').hexdigest()}"
+
+    def _anyone_may_enter(self) -> bool:
+        settings = self._settings
+        guarded = self._ever_had_accounts or settings.tls_certificate
+        return not guarded and settings.local_users == "any"
+
+    def _local(self, uid: int) -> User:
+        if user := self._by_uid.get(uid):
+            return user
+        admin = uid in (0, os.getuid())
+        taken = any(account.key == uid_key(uid) for account in self._accounts.values())
+        if self._settings.local_users != "any" and not admin:
+            raise Error(
+                Reason.UNAUTHENTICATED,
+                f"This daemon takes only listed users, and uid {uid} is none.\n"
+                f"Ask the admin to run: kernqd user add NAME --uid {uid}",
+            )
+        try:
+            name = pwd.getpwuid(uid).pw_name
+        except KeyError:
+            name = str(uid)
+        # An account that once had this uid keeps what it stored.
+        user = self._by_uid[uid] = self._user(uid_key(uid) + "-local" * taken, f"{name}@local", admin)
+        return user
+
+    def _user(self, key: str, name: str, admin: bool) -> User:
+        if key not in self.known:
+            self.known[key] = User(key, name, self._settings.quotas({}))
+        user = self.known[key]
+        user.name, user.admin = name, admin
+        return user
+
+    def _adopt(self, accounts: dict[str, Account]) -> None:
+        quotas = {a.key: self._settings.quotas(a.quotas) for a in accounts.values()}
+        self._accounts, self._by_token, self._by_uid = accounts, {}, {}
+        for name, account in accounts.items():
+            user = self._by_token[account.token_sha256] = self._user(account.key, name, account.admin)
+            if account.uid is not None:
+                self._by_uid[account.uid] = user
+        for key, user in self.known.items():
+            user.quotas = quotas.get(key) or self._settings.quotas({})

@@ -30,9 +30,8 @@ class _Entry(NamedTuple):
 class DiskCache:
     """Its methods block, and may be called from any thread."""
 
-    def __init__(self, folder: Path, size: int) -> None:
+    def __init__(self, folder: Path) -> None:
         self._folder = folder / "jit"
-        self._size = size
 
     def get(self, user: str, key: str) -> bytes | None:
         path = self._folder / user / key
@@ -48,7 +47,7 @@ class DiskCache:
             os.utime(path)
         return payload
 
-    def put(self, user: str, key: str, payload: bytes, user_size: int | None = None) -> None:
+    def put(self, user: str, key: str, payload: bytes, user_size: int, size: int) -> None:
         folder = self._folder / user
         try:
             self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -57,9 +56,8 @@ class DiskCache:
                 draft = Path(staging, key)
                 draft.write_bytes(_header(key, payload) + payload)
                 draft.replace(folder / key)
-            if user_size is not None:
-                _trim(folder.iterdir(), user_size)
-            _trim(self._folder.glob("[!.]*/*"), self._size)
+            _trim(folder.iterdir(), min(user_size, size))
+            _trim(self._folder.glob("[!.]*/*"), size)
         except OSError as error:
             log.warning("cache not written", path=str(folder), error=str(error))
 

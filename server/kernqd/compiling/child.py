@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kernq.errors import Error, Reason
 from kernqd.children import inside
 from kernqd.children.wire import Failed, Message
-from kernqd.compiling import languages
+from kernqd.compiling import languages, retarget
 from kernqd.compiling.messages import (
     Begun,
     Build,
@@ -38,8 +38,12 @@ def probe(request: Probe) -> Probed:
 def _with_languages(device: DeviceInfo) -> Found:
     compilers, missing = {}, {}
     for name in languages.NAMES:
+        language = languages.language_named(name)
         try:
-            compilers[name] = languages.language_named(name).version(device)
+            version = language.version(device)
+            if language.FORM is not device.form:
+                version += f", {retarget.version(device)}"
+            compilers[name] = version
         except Error as error:
             missing[name] = error.message
     return Found(device, compilers, missing)
@@ -48,10 +52,12 @@ def _with_languages(device: DeviceInfo) -> Found:
 def translate(request: Translate, begun: Callable[[], None]) -> Translated:
     language = languages.language_named(request.source.language)
     language.version(request.device)
-    passes = passes_for(request.device.form)
+    getattr(language, "warm_up", lambda: None)()
+    passes = passes_for(language.FORM)
     begun()
     translation = language.translate(request.source, request.device)
-    return Translated(translation, passes.has_state(translation.code))
+    stateful = bool(translation.code) and passes.has_state(translation.code)
+    return Translated(translation, language.FORM, stateful)
 
 
 def build(request: Build, begun: Callable[[], None]) -> Built:
@@ -59,9 +65,21 @@ def build(request: Build, begun: Callable[[], None]) -> Built:
     backend, passes = backend_named(device.backend), passes_for(device.form)
     backend.discover()
     begun()
-    original = passes.isolate(request.code, request.symbols)
+    symbols = [kernel.symbol for kernel in request.kernels]
+    code = original = passes_for(request.form).isolate(request.code, symbols)
+    if request.form is not device.form:
+        code = original = retarget.to_ptx(original, request.kernels, device)
+    if request.virtual:
+        try:
+            code = passes.make_virtual(original)
+        except UntranslatableError as error:
+            raise Error(
+                Reason.UNSUPPORTED,
+                f"Kernel '{request.kernels[0].name}' cannot be checked, tiled, or given an array "
+                f"over max_allocation: {error}.\nRun it without those, or avoid that feature.",
+            ) from None
     try:
-        return Built(backend.assemble(device, passes.make_sliceable(original), original), "")
+        return Built(backend.assemble(device, passes.make_sliceable(code), original), "")
     except UntranslatableError as error:
         why = f"it could not be rewritten ({error})"
     except Error as error:
@@ -70,7 +88,7 @@ def build(request: Build, begun: Callable[[], None]) -> Built:
         # Either the kernel is at a limit that the rewriting takes it over, or it is wrong, and
         # the next build says so in the user's own terms.
         why = "it does not build with the few instructions that splitting adds"
-    return Built(backend.assemble(device, original, original), why)
+    return Built(backend.assemble(device, code, original), why)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import hashlib
 import time
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +17,7 @@ from msgspec import MsgspecError, Struct, msgpack, structs
 
 import kernqd
 from kernq.errors import Error, Reason
+from kernqd.children.confiner import Confiner
 from kernqd.children.wire import Failed
 from kernqd.compiling.cache import DiskCache
 from kernqd.compiling.messages import Build, Built, Found, Probe, Probed, Translate, Translated
@@ -45,12 +47,18 @@ class _Flight:
 
 
 class Compiler:
-    def __init__(self, settings: Settings) -> None:
-        self._caps = Caps(settings.compile_seconds, settings.compile_memory)
-        self._cache = DiskCache(settings.cache_dir, settings.cache_size)
-        self._pool = CompilerPool(settings.compile_slots)
+    def __init__(self, settings: Settings, confiner: Confiner) -> None:
+        self.lookups: Counter[tuple[str, str]] = Counter()
+        """By stage, and by whether it was a hit or a miss."""
+        self._settings = settings
+        self._cache = DiskCache(settings.cache_dir)
+        self._pool = CompilerPool(settings.compile_slots, confiner.compiler)
         self._flights: dict[tuple[str, str], _Flight] = {}
         self._own_version = _own_version()
+
+    @property
+    def _caps(self) -> Caps:
+        return Caps(self._settings.compile_seconds, self._settings.compile_memory)
 
     async def probe(self, backend: str) -> Sequence[Found]:
         """List a back end's devices. The process that looked stays warm for the first compile."""
@@ -84,7 +92,7 @@ class Compiler:
         self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
     ) -> tuple[Product, bool]:
         """Join the flight for this key, or start it. It is given up when all have left."""
-        name = (user.name, key)
+        name = (user.key, key)
         flight = self._flights.get(name)
         joined = flight is not None
         if flight is None:
@@ -104,13 +112,15 @@ class Compiler:
         self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
     ) -> tuple[Product, bool]:
         outcome = await asyncio.to_thread(self._recall, user, key)
+        stage = type(request).__name__.lower()
+        self.lookups[stage, "hit" if outcome else "miss"] += 1
         if isinstance(outcome, kind):
             return outcome, True
         if isinstance(outcome, Failed):
             error = outcome.error()
             error.details["cached"] = True
             raise error
-        async with self._pool.borrow(user.name) as process:
+        async with self._pool.borrow(user.key) as process:
             began, result = time.monotonic(), "cancelled"
             try:
                 product = await process.ask(request, kind, self._caps, subject)
@@ -121,7 +131,6 @@ class Compiler:
                     await asyncio.to_thread(self._remember, user, key, Failed.of(error))
                 raise
             finally:
-                stage = type(request).__name__.lower()
                 seconds = round(time.monotonic() - began, 3)
                 log.info("compiled", user=user.name, stage=stage, result=result, seconds=seconds)
         await asyncio.to_thread(self._remember, user, key, product)
@@ -129,7 +138,7 @@ class Compiler:
 
     def _recall(self, user: User, key: str) -> Translated | Built | Failed | None:
         with contextlib.suppress(MsgspecError):
-            entry = msgpack.decode(self._cache.get(user.name, key) or b"", type=_Entry)
+            entry = msgpack.decode(self._cache.get(user.key, key) or b"", type=_Entry)
             outcome = entry.outcome
             hit_cap = isinstance(outcome, Failed) and outcome.reason is Reason.COMPILE_LIMIT
             if not hit_cap or entry.caps == self._caps:
@@ -137,11 +146,12 @@ class Compiler:
         return None
 
     def _remember(self, user: User, key: str, outcome: Translated | Built | Failed) -> None:
-        self._cache.put(user.name, key, msgpack.encode(_Entry(outcome, self._caps)))
+        entry = msgpack.encode(_Entry(outcome, self._caps))
+        self._cache.put(user.key, key, entry, user.quotas.cache_space, self._settings.cache_size)
 
 
-def build_key(program_key: str, symbols: Sequence[str]) -> str:
-    return _digest(program_key, symbols)
+def build_key(program_key: str, request: Build) -> str:
+    return _digest(program_key, [kernel.symbol for kernel in request.kernels], request.virtual)
 
 
 def _digest(*parts: object) -> str:

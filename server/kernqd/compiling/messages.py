@@ -7,6 +7,8 @@ from msgspec import Struct
 from kernqd.children.wire import Failed, Message
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
+from kernqd.ir import Form
+from kernqd.ir.signature import Signature
 
 
 class Probe(Message, frozen=True):
@@ -20,8 +22,10 @@ class Translate(Message, frozen=True):
 
 class Build(Message, frozen=True):
     code: bytes
-    symbols: tuple[str, ...]
+    form: Form
+    kernels: tuple[Signature, ...]
     device: DeviceInfo
+    virtual: bool
 
 
 Request = Probe | Translate | Build
@@ -43,6 +47,7 @@ class Probed(Message, frozen=True):
 
 class Translated(Message, frozen=True):
     translation: Translation
+    form: Form  # which may not be the device's own
     stateful: bool  # its kernels share global variables, so they are built and loaded together
 
 

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass
 
 from kernqd.compiling.process import CompilerProcess
+from kernqd.sandbox import Confinement
 from kernqd.scheduling.slots import FairSlots
 
 _IDLE_SECONDS = 300.0
-_MAX_IDLE_MEMORY = 1 << 30
+_MAX_IDLE_MEMORY = 2 << 30
 
 
 @dataclass(eq=False)
@@ -22,9 +23,10 @@ class _Idle:
 
 
 class CompilerPool:
-    def __init__(self, slots: int) -> None:
+    def __init__(self, slots: int, confinement: Callable[[], Confinement | None]) -> None:
+        self._confinement = confinement
         self._slots: FairSlots[asyncio.Event] = FairSlots(slots)
-        self._max_idle = slots + 1
+        self._max_idle = slots + 2
         self._idle: list[_Idle] = []
         self._living: set[CompilerProcess] = set()
 
@@ -66,7 +68,7 @@ class CompilerPool:
             self._remove(idle)
             if idle.process.child.alive:
                 return idle.process
-        process = CompilerProcess()
+        process = CompilerProcess(self._confinement())
         self._living.add(process)
         process.child.ended.add_done_callback(lambda _: self._living.discard(process))
         return process

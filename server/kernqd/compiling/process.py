@@ -11,6 +11,7 @@ from kernq.errors import Error, Reason
 from kernqd.children.process import Channel, Child
 from kernqd.children.wire import MAX_MESSAGE, Failed, GarbageError, Message
 from kernqd.compiling.messages import Begun, Reply, Request
+from kernqd.sandbox import Confinement, Limit
 
 Expected = TypeVar("Expected", bound=Message)
 
@@ -26,9 +27,9 @@ class Caps(NamedTuple):
 class CompilerProcess:
     """Memory is capped by watching: a limit on address space would break the CUDA driver."""
 
-    def __init__(self) -> None:
+    def __init__(self, confinement: Confinement | None) -> None:
         self._channel = Channel(Reply, self._on_message, MAX_MESSAGE)
-        self.child = Child([self._channel])
+        self.child = Child([self._channel], confinement=confinement)
         self._reply: asyncio.Future[Reply] | None = None
         self._begun: tuple[float, int] | None = None  # when, and with how much memory
 
@@ -52,6 +53,8 @@ class CompilerProcess:
             raise failed.error()
         self.child.kill("it gave the wrong reply")
         how = await asyncio.shield(self.child.ended)
+        if self.child.over_limit is Limit.MEMORY:
+            raise _over_memory(subject, caps)
         raise Error(
             Reason.COMPILER_CRASHED,
             f"The compiler died while it worked on {subject}: {how}.\n"
@@ -78,8 +81,7 @@ class CompilerProcess:
             if time.monotonic() - since > caps.seconds:
                 raise _over_cap(subject, "compile_seconds", caps.seconds, f"{caps.seconds:g} s")
             if self.child.memory() - baseline > caps.memory:
-                shown = f"{show_size(caps.memory)} of memory"
-                raise _over_cap(subject, "compile_memory", caps.memory, shown)
+                raise _over_memory(subject, caps)
 
     def _on_message(self, message: Reply) -> None:
         if self._reply is None or self._reply.done():
@@ -88,6 +90,10 @@ class CompilerProcess:
             self._reply.set_result(message)
         elif self._begun is None:
             self._begun = (time.monotonic(), self.child.memory())
+
+
+def _over_memory(subject: str, caps: Caps) -> Error:
+    return _over_cap(subject, "compile_memory", caps.memory, f"{show_size(caps.memory)} of memory")
 
 
 def _over_cap(subject: str, setting: str, limit: float, shown: str) -> Error:

@@ -114,6 +114,13 @@ class Device(Protocol):
         """Load what `Backend.assemble` made. If not `sliceable`, launches come in one piece."""
 
 
+class Joining(Protocol):
+    """What a device offers besides, if it has `page_bytes`."""
+
+    def allocate_joined(self, size: int, part: int) -> Memory:
+        """Return `size` bytes at one address, made of allocations of at most `part` bytes."""
+
+
 class Backend(Protocol):
     """What each back end's module offers."""
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import math
 import struct
 from collections.abc import Sequence
 
 from kernq._units import counted
 from kernq.errors import Error, Reason
-from kernqd.ir.signature import DataType, Kind, Parameter, Passing, Signature
+from kernqd.ir.signature import DataType, Derived, Kind, Measure, Parameter, Passing, Signature
 from kernqd.planning.datatypes import array_mismatch, declared, matching_dtype, value_mismatch
-from kernqd.planning.plan import Bound, LocalBytes
-from kernqd.planning.request import Argument, Layout, Local, Slot, Value
+from kernqd.planning.plan import Bound, LocalBytes, Pointers, View
+from kernqd.planning.request import Argument, Local, Region, Table, Value
 
 _FLOATS = {2: struct.Struct("<e"), 4: struct.Struct("<f"), 8: struct.Struct("<d")}
 
@@ -22,11 +23,14 @@ class _MismatchError(Exception):
         self.given, self.advice, self.details = given, advice, details
 
 
-def bind_arguments(
-    kernel: Signature, arguments: Sequence[Argument], slots: Sequence[Layout]
-) -> tuple[Bound, ...]:
+def visible(kernel: Signature) -> list[Parameter]:
+    """The parameters that the user passes."""
+    return [parameter for parameter in kernel.parameters if parameter.derived is None]
+
+
+def bind_arguments(kernel: Signature, arguments: Sequence[Argument]) -> tuple[Bound, ...]:
     """Return each parameter's value, or raise `INVALID_ARGUMENT`."""
-    parameters = kernel.parameters
+    parameters = visible(kernel)
     if len(arguments) != len(parameters):
         listed = ", ".join(f"{declared(p)} {p.name}".strip() for p in parameters)
         raise Error(
@@ -38,11 +42,17 @@ def bind_arguments(
             given=len(arguments),
         )
     bound: list[Bound] = []
+    position = index = 0
     try:
-        for parameter, argument in zip(parameters, arguments, strict=True):
-            bound.append(_bind(parameter, argument, slots))
+        for parameter in kernel.parameters:
+            if parameter.derived is None:
+                index, position = position, position + 1
+                bound.append(_bind(parameter, arguments[index]))
+            else:
+                index = parameter.derived.argument
+                measured = _measure(parameter.derived, arguments[index])
+                bound.append(_pack_number(measured, parameter.type))
     except _MismatchError as mismatch:
-        index = len(bound)
         parameter = parameters[index]
         raise Error(
             Reason.INVALID_ARGUMENT,
@@ -57,39 +67,80 @@ def bind_arguments(
     return tuple(bound)
 
 
-def name_argument(kernel: Signature, index: int) -> str:
-    name = kernel.parameters[index].name
-    label = f"'{name}'" if name else str(index)
+def name_argument(kernel: Signature, position: int) -> str:
+    name = visible(kernel)[position].name
+    label = f"'{name}'" if name else str(position)
     return f"Argument {label} of kernel '{kernel.name}'"
 
 
-def _bind(parameter: Parameter, argument: Argument, slots: Sequence[Layout]) -> Bound:
+def view_of(region: Region) -> View:
+    return View(region.slot, region.offset, region.layout.size)
+
+
+def _bind(parameter: Parameter, argument: Argument) -> Bound:
     passing, type = parameter.passing, parameter.type
     if passing is Passing.LOCAL:
         if not isinstance(argument, Local):
-            raise _MismatchError(_describe(argument, slots), "Pass kernq.Local(shape, dtype).")
+            raise _MismatchError(_describe(argument), "Pass kernq.Local(shape, dtype).")
         if argument.layout.size == 0:
             raise _MismatchError("local memory of no size", "Give it at least one element.")
         if array_mismatch(argument.layout, type):
             dtype = matching_dtype(type) or f"a dtype of {type.size} bytes"
-            raise _MismatchError(_describe(argument, slots), f"Make it whole elements of {dtype}.")
+            raise _MismatchError(_describe(argument), f"Make it whole elements of {dtype}.")
         return LocalBytes(argument.layout.size)
     if passing is not Passing.VALUE:
         if argument is None:
             return None
-        if isinstance(argument, Slot):
-            if passing is Passing.GLOBAL and (why := array_mismatch(slots[argument.index], type)):
-                raise _MismatchError(_describe(argument, slots), why)
-            return argument.index
+        if isinstance(argument, Region):
+            return _bind_region(argument, type if passing is Passing.GLOBAL else None, "an array")
+        if isinstance(argument, Table):
+            return _bind_table(argument, parameter)
         if passing is Passing.GLOBAL:
-            raise _MismatchError(_describe(argument, slots), "Pass a NumPy array or a Buffer.")
+            raise _MismatchError(_describe(argument), "Pass a NumPy array or a Buffer.")
     if isinstance(argument, Value):
         if why := value_mismatch(argument.layout, type):
-            raise _MismatchError(_describe(argument, slots), why)
+            raise _MismatchError(_describe(argument), why)
         return argument.data.ljust(type.size, b"\0")
     if isinstance(argument, int | float):
         return _pack_number(argument, type)
-    raise _MismatchError(_describe(argument, slots), "It is passed by value: give a number.")
+    raise _MismatchError(_describe(argument), "It is passed by value: give a number.")
+
+
+def _bind_region(region: Region, type: DataType | None, what: str) -> View:
+    if type and (why := array_mismatch(region.layout, type)):
+        raise _MismatchError(f"{what} of {region.layout.dtype}", why)
+    if type and type.lanes > 1 and type.size.bit_count() == 1 and region.offset % type.size:
+        raise _MismatchError(
+            f"a range that starts at byte {region.offset}",
+            f"A {type.name} must start at a multiple of {type.size} bytes.",
+        )
+    return view_of(region)
+
+
+def _bind_table(table: Table, parameter: Parameter) -> Pointers:
+    type = parameter.type
+    if parameter.passing is Passing.GLOBAL and type.kind not in (Kind.POINTER, Kind.UNKNOWN):
+        raise _MismatchError(
+            _describe(table), "A list stands for a table of pointers (T**). Pass one array."
+        )
+    rows = enumerate(table.rows)
+    return Pointers(tuple(_bind_region(row, type.target, f"as row {n} an array") for n, row in rows))
+
+
+def _measure(derived: Derived, argument: Argument) -> int:
+    if not isinstance(argument, Region | Local):
+        raise _MismatchError(_describe(argument), "Pass an array.")
+    layout = argument.layout
+    if derived.measure is Measure.COUNT:
+        return layout.count
+    if derived.measure is Measure.ITEM_SIZE:
+        return layout.item_size
+    if derived.axis >= len(layout.shape):
+        raise _MismatchError(f"the shape {layout.shape}", "The kernel was built for more axes.")
+    if derived.measure is Measure.EXTENT:
+        return layout.shape[derived.axis]
+    stride = math.prod(layout.shape[derived.axis + 1 :])
+    return stride * (layout.item_size if derived.measure is Measure.BYTE_STRIDE else 1)
 
 
 def _pack_number(number: int | float, type: DataType) -> bytes:
@@ -129,10 +180,12 @@ def _integer_range(type: DataType) -> tuple[int, int]:
     return low, (half if type.kind is Kind.INT else 2 * half) - 1
 
 
-def _describe(argument: Argument, slots: Sequence[Layout]) -> str:
+def _describe(argument: Argument) -> str:
     match argument:
-        case Slot():
-            return f"an array of {slots[argument.index].dtype}"
+        case Region():
+            return f"an array of {argument.layout.dtype}"
+        case Table():
+            return f"a list of {counted(len(argument.rows), 'array')}"
         case Local():
             return f"local memory of {argument.layout.dtype}"
         case Value():

@@ -50,14 +50,15 @@ class Planner:
         """Return the geometry and notes for the report, or raise `INVALID_LAUNCH`."""
         dimensions = len(launch.global_size)
         self._check_shape(launch)
-        global_size = _triple(launch.global_size)
+        global_size = self._triple(launch.global_size)
         local_arrays = [a.layout for a in launch.arguments if isinstance(a, Local)]
         asked_bytes = launch.shared_bytes + sum(layout.size for layout in local_arrays)
         self._check_local_memory(asked_bytes)
 
         notes: list[str] = []
         if launch.local_size or self.kernel.required_group:
-            local_size = _triple(launch.local_size or self.kernel.required_group or ())
+            given = self._triple(launch.local_size) if launch.local_size else None
+            local_size = given or self.kernel.required_group or (1, 1, 1)
             self._check_group(local_size, dimensions)
             self._check_divides(global_size, local_size, dimensions)
         else:
@@ -65,11 +66,11 @@ class Planner:
             if asked_bytes or self.kernel.local_bytes:
                 notes.append(
                     f"Kernel '{self.kernel.name}' uses local memory, and kernq chose local_size "
-                    f"{_show(local_size, dimensions)}. Give one if the kernel counts on a size."
+                    f"{self._show(local_size, dimensions)}. Give one if the kernel counts on a size."
                 )
         (gx, gy, gz), (lx, ly, lz) = global_size, local_size
         groups = (-(-gx // lx), -(-gy // ly), -(-gz // lz))
-        self._check_counts(groups)
+        self._check_counts(groups, dimensions)
 
         why_whole = "split=False was given" if launch.whole else self.unsplittable
         if why_whole:
@@ -97,6 +98,11 @@ class Planner:
         sizes, local = launch.global_size, launch.local_size
         if not 1 <= len(sizes) <= 3:
             raise self._refuse(f"global_size has {len(sizes)} dimensions. Give one, two or three.")
+        if self.kernel.dimensions not in (0, len(sizes)):
+            raise self._refuse(
+                f"Kernel '{self.kernel.name}' is declared for "
+                f"{counted(self.kernel.dimensions, 'dimension')}, and global_size has {len(sizes)}."
+            )
         if local and len(local) != len(sizes):
             raise self._refuse(
                 f"local_size {local} and global_size {sizes} differ in their number of "
@@ -137,13 +143,14 @@ class Planner:
         )
 
     def _check_group(self, local_size: Triple, dimensions: int) -> None:
-        name, shown = self.kernel.name, _show(local_size, dimensions)
+        name, shown = self.kernel.name, self._show(local_size, dimensions)
         required = self.kernel.required_group
         if required and local_size != required:
+            needed = max([dimensions, *(axis + 1 for axis in range(3) if required[axis] > 1)])
             raise self._refuse(
-                f"local_size {shown} does not suit kernel '{name}', which requires {required}.\n"
-                f"Use that, or {_LEAVE_IT_OUT}.",
-                required=required,
+                f"local_size {shown} does not suit kernel '{name}', which requires "
+                f"{self._show(required, needed)}.\nUse that, or {_LEAVE_IT_OUT}.",
+                required=in_own_order(self.kernel, required, needed),
             )
         if math.prod(local_size) > (most := self._max_group):
             raise self._refuse(
@@ -154,16 +161,17 @@ class Planner:
                     if required
                     else f"Use local_size={most} or less, or {_LEAVE_IT_OUT}."
                 ),
-                local_size=local_size[:dimensions],
+                local_size=in_own_order(self.kernel, local_size, dimensions),
                 max_local_size=most,
                 registers=self.limits.registers,
             )
         for axis, widest in enumerate(self.device.max_local_size):
             if local_size[axis] > widest:
+                dimension = self._dimension(axis, dimensions)
                 raise self._refuse(
-                    f"local_size {shown} is too large in dimension {axis}, where "
+                    f"local_size {shown} is too large in dimension {dimension}, where "
                     f"{self.device.name} allows {widest}.\nUse less there, or {_LEAVE_IT_OUT}.",
-                    dimension=axis,
+                    dimension=dimension,
                     max_local_size=widest,
                 )
 
@@ -188,10 +196,11 @@ class Planner:
         locals_ = [d for d in fitting if d < width][-1:] + [d for d in fitting if d > width][:1]
         if self.kernel.required_group:
             locals_ = []
-        where = f" in dimension {axis}" if dimensions > 1 or axis else ""
+        dimension = self._dimension(axis, dimensions)
+        where = f" in dimension {dimension}" if dimensions > 1 or axis else ""
         raise self._refuse(
-            f"global_size {_show(global_size, dimensions)} is not a multiple of local_size "
-            f"{_show(local_size, max(dimensions, axis + 1))}{where}.\n"
+            f"global_size {self._show(global_size, dimensions)} is not a multiple of local_size "
+            f"{self._show(local_size, max(dimensions, axis + 1))}{where}.\n"
             f"The nearest global sizes that are: {_either(globals_)}. "
             "If you round up, have the kernel skip the extra work-items."
             + (
@@ -200,19 +209,20 @@ class Planner:
                 if locals_
                 else ""
             ),
-            dimension=axis,
+            dimension=dimension,
             global_sizes=globals_,
             local_sizes=locals_,
         )
 
-    def _check_counts(self, groups: Triple) -> None:
+    def _check_counts(self, groups: Triple, dimensions: int) -> None:
         for axis, most in enumerate(self.device.max_groups):
             if groups[axis] > most:
+                dimension = self._dimension(axis, dimensions)
                 raise self._refuse(
-                    f"The launch has {groups[axis]:,} groups in dimension {axis}, and a kernel "
+                    f"The launch has {groups[axis]:,} groups in dimension {dimension}, and a kernel "
                     f"on {self.device.name} can count to {most:,} there.\n"
                     "Use larger groups, or spread the range over the dimensions differently.",
-                    dimension=axis,
+                    dimension=dimension,
                     groups=groups[axis],
                     limit=most,
                 )
@@ -228,14 +238,20 @@ class Planner:
                 limit=device.max_piece_items,
             )
 
+    def _triple(self, sizes: Sequence[int]) -> Triple:
+        x, y, z = (*(sizes[::-1] if self.kernel.slowest_first else sizes), 1, 1)[:3]
+        return x, y, z
 
-def _triple(sizes: Sequence[int]) -> Triple:
-    x, y, z = (*sizes, 1, 1)[:3]
-    return x, y, z
+    def _dimension(self, axis: int, dimensions: int) -> int:
+        return abs(dimensions - 1 - axis) if self.kernel.slowest_first else axis
+
+    def _show(self, sizes: Triple, dimensions: int) -> str:
+        return str(sizes[0] if dimensions == 1 else in_own_order(self.kernel, sizes, dimensions))
 
 
-def _show(sizes: Triple, dimensions: int) -> str:
-    return str(sizes[0] if dimensions == 1 else sizes[:dimensions])
+def in_own_order(kernel: Signature, xyz: Triple, dimensions: int) -> tuple[int, ...]:
+    """Write a size or a position as the kernel's language does."""
+    return xyz[:dimensions][::-1] if kernel.slowest_first else xyz[:dimensions]
 
 
 def _either(numbers: Sequence[int]) -> str:

@@ -37,6 +37,10 @@ class Array(Struct, frozen=True):
     download: bool
     inline: bool
     data: bytes = b""
+    tiled: bool = False
+    halo: int = 0
+    name: str = ""
+    description: str = ""
 
 
 class Value(Struct, frozen=True):
@@ -48,14 +52,19 @@ class Local(Struct, frozen=True):
     layout: Layout
 
 
-class Slot(Struct, frozen=True):
-    """Device memory: an index into the job's arrays, followed by its buffers."""
+class Region(Struct, frozen=True):
+    """Device memory: all or part of a slot. The job's arrays come first, and then its buffers."""
 
-    index: int
-    clear: bool = False
+    slot: int
+    layout: Layout
+    offset: int = 0
 
 
-Argument = int | float | Value | Slot | Local | None
+class Table(Struct, frozen=True):
+    rows: tuple[Region, ...]
+
+
+Argument = int | float | Value | Region | Table | Local | None
 
 
 class Launch(Struct, frozen=True):
@@ -66,12 +75,29 @@ class Launch(Struct, frozen=True):
     local_size: tuple[int, ...] = ()
     shared_bytes: int = 0
     whole: bool = False
+    checked: bool = False
+    clear: tuple[int, ...] = ()  # slots to fill with zeros first
+
+
+class Fill(Struct, frozen=True):
+    target: Region
+    value: bytes
+
+
+class Copy(Struct, frozen=True):
+    source: Region
+    target: Region
+
+
+Step = Launch | Fill | Copy
 
 
 class JobRequest(Struct, frozen=True):
     id: str
-    steps: tuple[Launch, ...]
+    steps: tuple[Step, ...]
     arrays: tuple[Array, ...]
     buffer_ids: tuple[str, ...]
-    time_limit: float | None
-    quiet: bool
+    time_limit: float | None = None
+    quiet: bool = False
+    detach: bool = False
+    footprint: int = 0  # about how much of the daemon's memory it takes

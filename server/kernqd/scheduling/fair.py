@@ -69,6 +69,7 @@ class FairShare:
         self._present: list[_User] = []  # those who run, wait or are expected
         self._floor = 0.0
         self._now = 0.0
+        self.busy_seconds = 0.0
 
     def enqueue(self, ticket: Ticket, weight: float, now: float) -> None:
         self.advance(now)
@@ -107,6 +108,7 @@ class FairShare:
         """Charge the running jobs up to `now`."""
         elapsed, self._now = now - self._now, now
         running = [(user, user.running) for user in self._present if user.running]
+        self.busy_seconds += elapsed * bool(running)
         for user, ticket in running:
             share = elapsed / len(running)
             user.clock += share / user.weight

@@ -29,6 +29,10 @@ class MemoryLedger:
         self._granted: set[Claim] = set()
         self._waiting: list[Claim] = []
 
+    def room(self, user: str, quota: int) -> int:
+        """The most that this user could have once running jobs have ended."""
+        return min(quota - self._lasting[user], self.capacity - self._lasting.total())
+
     def refusal(self, claim: Claim) -> Error | None:
         """Explain why this claim would not fit even if no job were running."""
         own = self._lasting[claim.user]
@@ -41,12 +45,10 @@ class MemoryLedger:
                 bound += f", of which others hold {show_size(others)}"
         else:
             return None
-        advice = "Use smaller arrays, or work through them in parts."
-        if own:
-            advice = f"Your buffers hold {show_size(own)}: free some, or use smaller arrays."
+        advice = f" Your buffers hold {show_size(own)}: free some." if own else ""
         return Error(
             Reason.MEMORY_LIMIT,
-            f"This needs {show_size(claim.size)} of device memory, and {bound}.\n{advice}",
+            f"This needs {show_size(claim.size)} of device memory, and {bound}.{advice}",
             needed=claim.size,
             limit=limit,
             held=own,

@@ -47,14 +47,19 @@ class Slicer:
         max_size: int,
         polls: bool = False,
         rate: float = 0.0,
+        span: tuple[int, int] | None = None,
     ) -> None:
-        """`rate` is the groups a second that this kernel ran last time, if that is known."""
-        self.total = math.prod(groups)
+        """`rate` is the groups a second that this kernel ran last time, if that is known.
+
+        With a `span`, only the groups from its start up to its stop are run.
+        """
+        start, stop = span or (0, math.prod(groups))
+        self.total = stop - start
         self.done = 0
         self.rate = rate
         self._groups, self._max_box, self._max_size = groups, max_box, max_size
         self._wave, self._target, self._polls = wave, target, polls
-        self._todo = [(0, self.total)] if self.total else []  # sorted [start, stop) runs
+        self._todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
         self._previous = (0, 0.0)
         self._steady = False
         fine = target < _FINE_SECONDS

@@ -4,25 +4,30 @@ from __future__ import annotations
 
 import mmap
 import os
+import socket
 import threading
 import time
 import traceback
 
+from kernq._protocol import WINDOW_BYTES
 from kernq.errors import Error, Reason
 from kernqd.children import inside
 from kernqd.children.wire import Failed
-from kernqd.devices.interface import Device, Module, backend_named
+from kernqd.devices.interface import Module, backend_named
 from kernqd.workers import messages as m
-from kernqd.workers.run import Allocation, LoadedKernel, Run
+from kernqd.workers.heap import Allocation, Heap
+from kernqd.workers.launching import LoadedKernel
+from kernqd.workers.run import Run
 
 
 class MemoryServer:
     """Serves the memory channel, on a thread of its own."""
 
-    def __init__(self, descriptor: int, device: Device, shared: memoryview) -> None:
+    def __init__(self, descriptor: int, windows: int, heap: Heap, shared: memoryview) -> None:
         self._link: inside.Link[m.MemoryRequest] = inside.Link(descriptor, m.MemoryRequest)
-        self._device, self._shared = device, shared
-        self.allocations: dict[int, Allocation] = {}
+        self._descriptors = socket.socket(fileno=windows)
+        self._heap, self._shared = heap, shared
+        self._windows: dict[int, memoryview] = {}
 
     def serve(self) -> None:
         try:
@@ -37,19 +42,28 @@ class MemoryServer:
             os._exit(1)
 
     def _handle(self, request: m.MemoryRequest) -> None:
+        handles = self._heap.by_handle
         match request:
             case m.Allocate():
-                size = max(request.size, 1)
-                memory = self._device.allocate(size)
-                self.allocations[request.handle] = Allocation(memory, size)
-                memory.fill(0, size, 0)
+                handles[request.handle] = self._heap.zeros(request.size)
             case m.Free():
-                if allocation := self.allocations.pop(request.handle, None):
+                if allocation := handles.pop(request.handle, None):
                     allocation.memory.free()
             case m.Transfer():
-                memory = self.allocations[request.handle].memory
-                tray = self._shared[m.tray_span(request.tray, request.size)]
-                (memory.write if request.to_device else memory.read)(request.offset, tray)
+                self._copy(request, self._shared[m.tray_span(request.tray, request.size)])
+            case m.CopyWindow():
+                start = request.window_offset
+                self._copy(request, self._windows[request.window][start : start + request.size])
+            case m.Attach():
+                _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1)
+                self._windows[request.window] = memoryview(mmap.mmap(descriptor, WINDOW_BYTES))
+                os.close(descriptor)
+            case m.Detach():
+                del self._windows[request.window]
+
+    def _copy(self, request: m.Transfer | m.CopyWindow, host: memoryview) -> None:
+        memory = self._heap.by_handle[request.handle].memory
+        (memory.write if request.to_device else memory.read)(request.offset, host)
 
 
 class RunServer:
@@ -58,13 +72,11 @@ class RunServer:
     def __init__(
         self,
         link: inside.Link[m.RunRequest],
-        device: Device,
+        heap: Heap,
         config: m.Open,
         shared: memoryview,
-        allocations: dict[int, Allocation],
     ) -> None:
-        self._link, self._device, self._config = link, device, config
-        self._shared, self._allocations = shared, allocations
+        self._link, self._heap, self._config, self._shared = link, heap, config, shared
         self._modules: dict[str, Module] = {}
         self._kernels: dict[tuple[str, str], LoadedKernel] = {}
         self._runs: dict[int, Run] = {}
@@ -81,7 +93,7 @@ class RunServer:
     def _handle(self, request: m.RunRequest) -> None:
         match request:
             case m.Start():
-                self._runs[request.job] = Run(request, self._device, self._config)
+                self._runs[request.job] = Run(request, self._heap, self._config)
                 self._take_turn(request.job, first=True)
             case m.Resume():
                 self._take_turn(request.job, first=False)
@@ -92,12 +104,16 @@ class RunServer:
                     run.close()
             case m.Load():
                 self._link.send(self._load(request))
+            case m.Expose():
+                memory = self._modules[request.module].variable(request.symbol)
+                self._heap.by_handle[request.handle] = Allocation(memory, request.size)
+                self._link.send(m.Done())
             case m.Unload():
                 self._kernels = {k: v for k, v in self._kernels.items() if k[0] != request.module}
                 self._modules.pop(request.module).unload()
 
     def _load(self, request: m.Load) -> m.Loaded:
-        module = self._device.load(request.image, request.sliceable)
+        module = self._heap.device.load(request.image, request.sliceable)
         kernels = {s.symbol: LoadedKernel(module.kernel(s), s) for s in request.kernels}
         self._modules[request.module] = module
         self._kernels |= {(request.module, symbol): loaded for symbol, loaded in kernels.items()}
@@ -109,7 +125,7 @@ class RunServer:
         try:
             if first:
                 self._at_step(0)
-                run.set_up(self._kernels, self._allocations)
+                run.set_up(self._kernels)
             finished = run.advance(self._at_step, lambda: self._go_on(run))
             reply = run.results() if finished else m.Paused(run.fraction)
         except Error as error:
@@ -137,7 +153,7 @@ class RunServer:
 
 
 def main() -> None:
-    run_descriptor, memory_descriptor, shared_descriptor = inside.begin()
+    run_descriptor, memory_descriptor, shared_descriptor, windows = inside.begin()
     link: inside.Link[m.RunRequest] = inside.Link(run_descriptor, m.RunRequest)
     shared = memoryview(mmap.mmap(shared_descriptor, m.SHARED_BYTES))
     config = link.receive()
@@ -147,10 +163,11 @@ def main() -> None:
     except Error as error:
         link.send(Failed.of(error))
         return
-    memory = MemoryServer(memory_descriptor, device, shared)
+    heap = Heap(device, config)
+    memory = MemoryServer(memory_descriptor, windows, heap, shared)
     threading.Thread(target=memory.serve, name="memory", daemon=True).start()
     link.send(m.Done())
-    RunServer(link, device, config, shared, memory.allocations).serve()
+    RunServer(link, heap, config, shared).serve()
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import fcntl
 import itertools
 import mmap
 import os
+import socket
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterable, Callable
 
@@ -14,6 +15,7 @@ from kernq.errors import Error, Reason
 from kernqd.children.process import Channel
 from kernqd.children.wire import Failed, GarbageError
 from kernqd.workers import messages as m
+from kernqd.workers.windows import Window
 
 _AHEAD = 3  # Copies in flight for one transfer, so that the network and the device both keep busy.
 
@@ -31,6 +33,9 @@ class WorkerMemory:
         seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
         fcntl.fcntl(self.descriptor, fcntl.F_ADD_SEALS, seals)
         self.shared = mmap.mmap(self.descriptor, m.SHARED_BYTES)
+        self._descriptors, self.far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._descriptors.setblocking(False)
+        self._attached: set[int] = set()
         self.live: set[int] = set()
         self._on_fault = on_fault
         self._handles = itertools.count(1)
@@ -40,9 +45,12 @@ class WorkerMemory:
             self._trays.put_nowait(tray)
         self._lost: Error | None = None
 
+    def new_handle(self) -> int:
+        self.live.add(handle := next(self._handles))
+        return handle
+
     async def allocate(self, size: int) -> int:
-        handle = next(self._handles)
-        self.live.add(handle)
+        handle = self.new_handle()
         try:
             await _result(self._ask(m.Allocate(handle, size)))
         except BaseException:
@@ -84,7 +92,26 @@ class WorkerMemory:
         while flight:
             yield await _result(flight.popleft())
 
+    async def copy_window(
+        self, handle: int, offset: int, size: int, window: Window, start: int, to_device: bool
+    ) -> None:
+        """The worker maps the window itself, so the bytes never pass through the daemon."""
+        if window.number not in self._attached and not self._lost:
+            try:
+                socket.send_fds(self._descriptors, [b"."], [window.descriptor])
+            except OSError:
+                self._on_fault(Error(Reason.KERNEL_FAULT, "The worker stopped answering."))
+            self._attached.add(window.number)
+            window.on_close.append(lambda: self._detach(window.number))
+            self._ask(m.Attach(window.number))
+        await _result(self._ask(m.CopyWindow(handle, offset, size, window.number, start, to_device)))
+
+    def _detach(self, window: int) -> None:
+        self._attached.remove(window)
+        self._ask(m.Detach(window))
+
     def fail_all(self, lost: Error) -> None:
+        self._descriptors.close()
         self._lost = lost
         self.live.clear()
         while self._pending:
@@ -94,7 +121,7 @@ class WorkerMemory:
         outcome: _Outcome = asyncio.get_running_loop().create_future()
         if self._lost:
             self._settle(request, outcome, self._lost)
-        elif isinstance(request, m.Transfer) and request.handle not in self.live:
+        elif isinstance(request, m.Transfer | m.CopyWindow) and request.handle not in self.live:
             self._settle(request, outcome, Error(Reason.NOT_FOUND, "The buffer has been freed."))
         else:
             self._pending.append((request, outcome))

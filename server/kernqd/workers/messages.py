@@ -6,6 +6,7 @@ request in order, whatever the other is doing. Bulk data passes through shared m
 
 from __future__ import annotations
 
+import math
 import struct
 
 from msgspec import Struct
@@ -24,6 +25,9 @@ TRAY_BYTES = CHUNK_BYTES
 _FIRST_TRAY = 4096
 SHARED_BYTES = _FIRST_TRAY + TRAYS * TRAY_BYTES
 
+SLICE_BOUNDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.2, 1.0, math.inf)
+"""Slices are counted under the first of these lengths, in seconds, that they do not exceed."""
+
 
 def tray_span(tray: int, size: int) -> slice:
     start = _FIRST_TRAY + tray * TRAY_BYTES
@@ -34,6 +38,7 @@ class Open(Message, frozen=True):
     device: DeviceInfo
     slice_seconds: float
     beat_seconds: float
+    max_allocation: int
 
 
 class Load(Message, frozen=True):
@@ -45,6 +50,15 @@ class Load(Message, frozen=True):
 
 class Unload(Message, frozen=True):
     module: str
+
+
+class Expose(Message, frozen=True):
+    """Give a module's global variable a handle, as if it had been allocated."""
+
+    handle: int
+    module: str
+    symbol: str
+    size: int
 
 
 class Inline(Struct, frozen=True, array_like=True):
@@ -78,7 +92,7 @@ class Drop(Message, frozen=True):
     job: int
 
 
-RunRequest = Open | Load | Unload | Start | Resume | Pause | Drop
+RunRequest = Open | Load | Unload | Expose | Start | Resume | Pause | Drop
 
 
 class Done(Message, frozen=True):
@@ -100,7 +114,7 @@ class Paused(Message, frozen=True):
 
 
 class Finished(Message, frozen=True):
-    slices: int
+    slices: tuple[int, ...]  # how many there were, by `SLICE_BOUNDS`
     longest_slice_seconds: float
     busy_seconds: float
     arrays: dict[int, bytes]  # by slot
@@ -128,5 +142,24 @@ class Transfer(Message, frozen=True):
     to_device: bool
 
 
-MemoryRequest = Allocate | Free | Transfer
+class Attach(Message, frozen=True):
+    """Map a client's window. Its descriptor waits on the socket that is kept for them."""
+
+    window: int
+
+
+class Detach(Message, frozen=True):
+    window: int
+
+
+class CopyWindow(Message, frozen=True):
+    handle: int
+    offset: int
+    size: int
+    window: int
+    window_offset: int
+    to_device: bool
+
+
+MemoryRequest = Allocate | Free | Transfer | Attach | Detach | CopyWindow
 MemoryReply = Done | Failed

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from kernq.errors import Error, Reason
 from kernqd.compiling.messages import Built
 from kernqd.hardware import KernelLimits
-from kernqd.ir.signature import Signature
+from kernqd.ir.signature import Signature, Variable
 from kernqd.workers import messages as m
 from kernqd.workers.worker import Worker
 
@@ -50,6 +50,32 @@ class Modules:
         module = self._loaded[key] = self._loaded.pop(key)
         module.pins += 1
         return module
+
+    @property
+    def pinned(self) -> bool:
+        return any(module.pins for module in self._loaded.values())
+
+    async def expose(self, module: Module, variable: Variable) -> int:
+        """Return a handle for a global variable's memory."""
+
+        async def ask() -> Error | None:
+            too_slow = Error(Reason.KERNEL_FAULT, "The worker stopped answering.")
+            async with self._exclusive():
+                try:
+                    await self._worker.ask(request, m.Done, self._load_seconds, too_slow)
+                except Error as error:
+                    return error
+            return None
+
+        handle = self._worker.memory.new_handle()
+        request = m.Expose(handle, module.key, variable.symbol, variable.size)
+        try:
+            if error := await asyncio.shield(ask()):
+                raise error
+        except BaseException:
+            self._worker.memory.free(handle)
+            raise
+        return handle
 
     def unload(self, module: Module) -> None:
         del self._loaded[module.key]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from time import monotonic
 
@@ -16,6 +17,7 @@ class Turns:
         self._grants: dict[Ticket, asyncio.Future[None]] = {}
         self._recalls: dict[Ticket, Callable[[], None]] = {}
         self._stepping_aside: dict[str, asyncio.Event] = {}
+        self._aside_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._timer: asyncio.TimerHandle | None = None
 
     async def acquire(self, ticket: Ticket, weight: float, on_recall: Callable[[], None]) -> None:
@@ -38,23 +40,32 @@ class Turns:
         self._schedule.advance(monotonic())
         return ticket.charged
 
+    @property
+    def busy_seconds(self) -> float:
+        self._schedule.advance(monotonic())
+        return self._schedule.busy_seconds
+
+    def is_sound(self) -> bool:
+        """Run the scheduler, and see that it keeps nobody waiting with nothing to wake it."""
+        self._decide()
+        waiting = [t for t, grant in self._grants.items() if not grant.done()]
+        return self._timer is not None or all(t.user in self._stepping_aside for t in waiting)
+
     @contextlib.asynccontextmanager
     async def aside(self, user: str) -> AsyncIterator[None]:
-        """Keep a user's jobs off the device while their worker does something else.
-
-        One caller a user at a time.
-        """
-        stopped = self._stepping_aside[user] = asyncio.Event()
-        self._schedule.hold(user)
-        try:
-            self._decide()
-            if self._schedule.is_running(user):
-                await stopped.wait()
-            yield
-        finally:
-            del self._stepping_aside[user]
-            self._schedule.unhold(user, monotonic())
-            self._decide()
+        """Keep a user's jobs off the device, and give the caller sole use of their worker."""
+        async with self._aside_locks[user]:
+            stopped = self._stepping_aside[user] = asyncio.Event()
+            self._schedule.hold(user)
+            try:
+                self._decide()
+                if self._schedule.is_running(user):
+                    await stopped.wait()
+                yield
+            finally:
+                del self._stepping_aside[user]
+                self._schedule.unhold(user, monotonic())
+                self._decide()
 
     def _decide(self) -> None:
         now = monotonic()

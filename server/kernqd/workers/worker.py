@@ -14,6 +14,7 @@ from kernq._protocol import INLINE_BYTES
 from kernq.errors import Error, Reason
 from kernqd.children.process import Channel, Child
 from kernqd.children.wire import Failed, GarbageError, Message
+from kernqd.sandbox import Confinement, Limit
 from kernqd.workers import messages as m
 from kernqd.workers.memory import WorkerMemory
 
@@ -45,11 +46,11 @@ class Listener(Protocol):
 
 
 class Worker:
-    def __init__(self, config: m.Open) -> None:
+    def __init__(self, config: m.Open, confinement: Confinement | None) -> None:
         self._config = config
         self._channel = Channel(m.RunReply, self._on_reply, limit=2 * INLINE_BYTES)
         self.memory = WorkerMemory(self.kill)
-        self.child = Child([self._channel, self.memory.channel], self._on_output)
+        self.child = Child([self._channel, self.memory.channel], self._on_output, confinement)
         self.child.ended.add_done_callback(self._on_end)
         self.listener: Listener | None = None
         self.cause: Error | None = None
@@ -58,8 +59,10 @@ class Worker:
 
     async def start(self) -> None:
         try:
-            await self.child.start("kernqd.workers.child", [self.memory.descriptor])
+            shared = [self.memory.descriptor, self.memory.far_end.fileno()]
+            await self.child.start("kernqd.workers.child", shared)
         finally:
+            self.memory.far_end.close()
             os.close(self.memory.descriptor)
         too_slow = Error(Reason.UNAVAILABLE, f"It did not start within {_START_SECONDS:g} s.")
         try:
@@ -132,6 +135,12 @@ class Worker:
     def _explain(self) -> Error:
         if self.cause:
             return self.cause
+        if self.child.over_limit is Limit.MEMORY:
+            return Error(
+                Reason.MEMORY_LIMIT,
+                "Your worker took more of the host's memory than host_memory allows, and was "
+                "ended.\nLook for huge private arrays, or ask the admin to raise host_memory.",
+            )
         if self.child.signal in _SIGNS:
             return _fault(f"{_SIGNS[self.child.signal]} ({self.child.signal.name})")
         how = self.child.ended.result() if self.child.ended.done() else "it is ending"

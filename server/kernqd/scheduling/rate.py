@@ -1,0 +1,20 @@
+"""Bounds how often something happens."""
+
+from __future__ import annotations
+
+import math
+
+
+class TokenBucket:
+    """It fills at the given rate, and holds one second's worth."""
+
+    def __init__(self) -> None:
+        self._tokens, self._then = math.inf, 0.0
+
+    def take(self, rate: float, now: float) -> bool:
+        self._tokens = min(max(rate, 1.0), self._tokens + (now - self._then) * rate)
+        self._then = now
+        if self._tokens < 1:
+            return False
+        self._tokens -= 1
+        return True
