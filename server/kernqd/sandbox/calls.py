@@ -27,7 +27,7 @@ _HARMLESS = """
 
     stat lstat fstat newfstatat statx statfs fstatfs access faccessat faccessat2 readlink
     readlinkat getdents getdents64 getcwd chdir fchdir creat ftruncate fallocate fadvise64 fsync
-    fdatasync flock rename renameat renameat2 link linkat symlink symlinkat unlink unlinkat rmdir
+    fdatasync rename renameat renameat2 link linkat symlink symlinkat unlink unlinkat rmdir
 
     rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend rt_sigtimedwait
     sigaltstack restart_syscall pause alarm getitimer setitimer timer_create timer_settime
@@ -107,7 +107,7 @@ def _sockets(backends: tuple[str, ...]) -> Iterator[Rule]:
     """Without `connect` and `accept` a stream reaches nobody new. A datagram could."""
     stream = [Arg(0, [socket.AF_UNIX]), Arg(1, [socket.SOCK_STREAM, socket.SOCK_SEQPACKET], 0xF)]
     yield Rule("socketpair", ALLOW, stream)
-    if "cuda" in backends:
+    if "cuda" in backends:  # The driver will not start unless it can listen, though nobody calls.
         yield Rule("socket", ALLOW, stream)
         yield from (Rule(call, ALLOW) for call in ("bind", "listen"))
 

@@ -13,6 +13,7 @@ from kernqd.sandbox.confinement import Confinement
 from kernqd.sandbox.syscalls import syscall
 
 _PR_SET_NO_NEW_PRIVS = 38
+_CLONE_NEWUSER, _CLONE_NEWNET = 0x1000_0000, 0x4000_0000
 _CAPABILITY_VERSION_3 = 0x20080522
 
 _RLIMITS = {
@@ -35,6 +36,8 @@ def enter(confinement: Confinement, cgroup: str = "") -> None:
     with contextlib.suppress(OSError):  # A wish: when the host runs out, children go first.
         Path("/proc/self/oom_score_adj").write_text("1000")
     os.umask(0o077)
+    if "cuda" in confinement.backends:
+        _leave_the_network()
 
     syscall("prctl", _PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0)
     landlock.restrict(paths.grants(confinement, scratch=Path.cwd()), abi)
@@ -44,6 +47,14 @@ def enter(confinement: Confinement, cgroup: str = "") -> None:
         resource.setrlimit(kind, (limit, limit))
     _drop_capabilities()
     seccomp.install(calls.rules(confinement, os.getpid(), abi >= landlock.SCOPED_SINCE))
+
+
+def _leave_the_network() -> None:
+    """Where the host allows it, keep this child from taking the socket names that others need."""
+    for flags in (_CLONE_NEWNET, _CLONE_NEWUSER | _CLONE_NEWNET):
+        with contextlib.suppress(OSError):
+            syscall("unshare", flags)
+            return
 
 
 def _drop_capabilities() -> None:

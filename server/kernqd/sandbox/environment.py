@@ -6,8 +6,10 @@ import os
 from importlib.util import find_spec
 from pathlib import Path
 
+from kernqd import toolchains
+
 _INHERITED = (
-    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "CONDA_PREFIX", "KERNQ_TOOLCHAINS"),
+    *("PATH", "LD_LIBRARY_PATH", "PYTHONPATH", "PYTHONHOME", "CONDA_PREFIX"),
     *("CUDA_", "NVIDIA_", "OCL_", "CL_CONFIG_", "ONEAPI_", "SYCL_", "UR_", "ZE_", "ZES_"),
 )
 
@@ -27,6 +29,7 @@ def environment(scratch: Path) -> dict[str, str]:
     return kept | {
         "PYTHONPATH": os.pathsep.join(dict.fromkeys(str(root.absolute()) for root in roots)),
         "PYTHONUSERBASE": os.environ.get("PYTHONUSERBASE", str(Path.home() / ".local")),
+        toolchains.VARIABLE: str(toolchains.default_folder().absolute()),
         "PYTHONUTF8": "1",
         "HOME": str(scratch),
         "TMPDIR": str(scratch),

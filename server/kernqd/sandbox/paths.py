@@ -8,6 +8,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
+from kernqd import toolchains
 from kernqd.sandbox.confinement import Confinement
 from kernqd.sandbox.environment import own_packages
 from kernqd.sandbox.landlock import Access, Grant
@@ -42,7 +43,7 @@ _BACKENDS = {
     "cuda": {
         _RUN: "/usr/local/cuda* /usr/local/nvidia",
         _READ: """
-            /proc/driver/nvidia /proc/devices /proc/modules
+            /proc/driver/nvidia /proc/devices
             /sys/module/nvidia* /sys/bus/pci/drivers/nvidia/*:*
         """,
         _WRITE: "/proc/self/task",  # The driver gives up if it cannot name its threads.
@@ -56,13 +57,7 @@ _BACKENDS = {
 }
 
 # Each of these names folders of the runtime, with colons between.
-_PATH_VARIABLES = (
-    "LD_LIBRARY_PATH",
-    "OCL_ICD_VENDORS",
-    "CUDA_HOME",
-    "CUDA_PATH",
-    "KERNQ_TOOLCHAINS",
-)
+_PATH_VARIABLES = ("LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "CUDA_HOME", "CUDA_PATH")
 
 
 def grants(confinement: Confinement, scratch: Path) -> Iterator[Grant]:
@@ -80,11 +75,13 @@ def _wanted(confinement: Confinement) -> Iterator[tuple[str | Path, Access]]:
                 yield from ((path, access) for path in glob.iglob(pattern))  # noqa: PTH207
     yield from ((path, _RUN) for path in (*_libraries(), *confinement.readable))
     yield from _packages()
+    if confinement.may_spawn:
+        yield from ((path, _RUN) for path in _toolchains())
 
 
 def _libraries() -> Iterator[Path]:
     for prefix in {"/", "/usr", "/usr/local", sys.prefix, sys.base_prefix}:
-        yield from (Path(prefix, part) for part in _PREFIX_PARTS.split())
+        yield from _parts(prefix)
     yield Path(sys.executable)
     named = [entry for name in _PATH_VARIABLES for entry in os.environ.get(name, "").split(":")]
     drivers = os.environ.get("OCL_ICD_FILENAMES", "").split(":")
@@ -92,6 +89,16 @@ def _libraries() -> Iterator[Path]:
     named += [str(Path(driver).parent) for driver in drivers]
     named += _lines("/etc/ld.so.conf.d", "*.conf")
     yield from (Path(entry) for entry in named if entry.startswith("/"))
+
+
+def _toolchains() -> Iterator[Path]:
+    folder, *interpreters = toolchains.readable_paths(toolchains.default_folder())
+    yield folder
+    yield from (part for prefix in interpreters for part in _parts(prefix))
+
+
+def _parts(prefix: str | Path) -> Iterator[Path]:
+    return (Path(prefix, part) for part in _PREFIX_PARTS.split())
 
 
 def _packages() -> Iterator[Grant]:

@@ -4,25 +4,35 @@ from __future__ import annotations
 
 import contextlib
 import os
-import tempfile
+import threading
+import uuid
 from collections.abc import Iterator
 from pathlib import Path
+
+_MAY_VANISH = contextlib.suppress(FileNotFoundError, NotADirectoryError)
 
 
 def files_in(scratch: Path) -> Iterator[os.stat_result]:
     """Raises `OSError` where folders are nested too deep to be named."""
     folders = [str(scratch)]
     while folders:
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            with os.scandir(folders.pop()) as entries:
-                for entry in entries:
-                    with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                        yield entry.stat(follow_symlinks=False)
-                        if entry.is_dir(follow_symlinks=False):
-                            folders.append(entry.path)
+        with _MAY_VANISH, os.scandir(folders.pop()) as entries:
+            for entry in entries:
+                with _MAY_VANISH:
+                    yield entry.stat(follow_symlinks=False)
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
 
 
 def remove(scratch: Path) -> None:
+    """Most are empty. The others may take seconds, so they get a thread, which exit waits for."""
+    try:
+        scratch.rmdir()
+    except OSError:
+        threading.Thread(target=_remove_tree, args=[scratch], name="scratch").start()
+
+
+def _remove_tree(scratch: Path) -> None:
     """Folders are moved up before they are emptied: deep ones would overflow `shutil.rmtree`."""
     folders = [scratch]
     while folders:
@@ -34,7 +44,7 @@ def remove(scratch: Path) -> None:
                 elif folder == scratch:
                     folders.append(entry)
                 else:
-                    folders.append(entry.rename(tempfile.mkdtemp(dir=scratch)))
+                    folders.append(entry.rename(scratch / uuid.uuid4().hex))
             folder.rmdir()
     with contextlib.suppress(OSError):
         scratch.rmdir()

@@ -16,7 +16,7 @@ _NUMBERS = """
     epoll_create:213: epoll_create1:291:20 epoll_ctl:233:21 epoll_pwait:281:22 epoll_pwait2:441:441
     epoll_wait:232: eventfd:284: eventfd2:290:19 execve:59:221 exit:60:93 exit_group:231:94
     faccessat:269:48 faccessat2:439:439 fadvise64:221:223 fallocate:285:47 fchdir:81:50 fcntl:72:25
-    fdatasync:75:83 flock:73:32 fork:57: fstat:5:80 fstatfs:138:44 fsync:74:82 ftruncate:77:46
+    fdatasync:75:83 fork:57: fstat:5:80 fstatfs:138:44 fsync:74:82 ftruncate:77:46
     futex:202:98 futex_waitv:449:449 get_mempolicy:239:236 getcpu:309:168 getcwd:79:17 getdents:78:
     getdents64:217:61 getegid:108:177 geteuid:107:175 getgid:104:176 getgroups:115:158
     getitimer:36:102 getpeername:52:205 getpgrp:111: getpid:39:172 getppid:110:173
@@ -44,7 +44,7 @@ _NUMBERS = """
     time:201: timer_create:222:107 timer_delete:226:111 timer_getoverrun:225:109
     timer_gettime:224:108 timer_settime:223:110 timerfd_create:283:85 timerfd_gettime:287:87
     timerfd_settime:286:86 times:100:153 umask:95:166 uname:63:160 unlink:87: unlinkat:263:35
-    vfork:58: wait4:61:260 waitid:247:95 write:1:64 writev:20:66
+    unshare:272:97 vfork:58: wait4:61:260 waitid:247:95 write:1:64 writev:20:66
 """
 
 _libc = ctypes.CDLL(None, use_errno=True)

@@ -40,7 +40,7 @@ class Meter:
             with contextlib.suppress(OSError):
                 clocks[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # `clock_getcpuclockid`
         if clocks != self._clocks:
-            self._clocks, self._usage = clocks, self._measure()
+            self._clocks, self._usage = clocks, self._measure(clocks)
         return self._usage
 
     def any_running(self) -> bool:
@@ -55,10 +55,10 @@ class Meter:
     def _members(self) -> Iterable[int]:
         return _group(self._leader) if self._may_spawn else [self._leader]
 
-    def _measure(self) -> Usage:
+    def _measure(self, pids: Iterable[int]) -> Usage:
         total: Counter[bytes] = Counter()
         sources: list[Iterator[os.stat_result | None]] = [files_in(self._scratch)]
-        for pid in self._clocks:
+        for pid in pids:
             with contextlib.suppress(OSError):
                 thread, status = _living_thread(pid)
                 total.update(status)
