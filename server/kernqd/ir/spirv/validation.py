@@ -17,7 +17,7 @@ def validate(module: Module) -> None:
         skipped = instruction.op in ANNOTATIONS
         _check_references(module.references(instruction)[skipped:], shared)
     for function in module.functions.values():
-        own = {instruction.result for instruction in function}
+        own = {instruction.result for instruction in function if instruction.result}
         for instruction in function:
             _check_references([i for i in module.references(instruction) if i not in own], shared)
     _check_types(module)
