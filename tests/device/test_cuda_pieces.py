@@ -102,11 +102,11 @@ def test_shared_memory_beyond_48_kib_beside_a_helper(gpu):
 
 def test_local_memory_arguments_follow_shared_bytes(gpu):
     kernel = gpu.kernel("""__global__ void k(size_t a, unsigned* out, size_t b) {
-        extern __shared__ __align__(128) unsigned char all[];
+        extern __shared__ __align__(128) unsigned char room[];
         unsigned size;
         asm("mov.u32 %0, %%dynamic_smem_size;" : "=r"(size));
-        all[size - 1] = 77;
-        out[0] = a, out[1] = b, out[2] = size, out[3] = all[b + 59999];
+        room[size - 1] = 77;
+        out[0] = a, out[1] = b, out[2] = size, out[3] = room[b + 59999];
     }""")
     out, grid = gpu.zeros(4), grid_of((1, 1, 1), (1, 1, 1), shared_bytes=10)
     kernel.bind([LocalMemory(129), out, LocalMemory(60000)], grid).start(

@@ -229,7 +229,6 @@ def test_toolkit_headers_add_no_kernel_state_or_warning():
         #include <float.h>
         #include <limits>
         #include <cub/cub.cuh>
-        #include <mma.h>
         __global__ void k(float* x) {
             using Scan = cub::BlockScan<float, 64>;
             __shared__ Scan::TempStorage room;

@@ -65,6 +65,19 @@ _NO_FOREIGN_FEATURES = "-cl_amd_media_ops,-cl_amd_media_ops2"
 _FP64 = "+cl_khr_fp64,+__opencl_c_fp64"
 _NO_FP64 = "-cl_khr_fp64,-__opencl_c_fp64"
 
+# What the log says when the wrong thing was sent, and what to send instead.
+_ADVICE = {
+    r"'(CL|OpenCL)/[\w.]+' file not found|cannot be called 'main'": (
+        "This is a host program. Send only the __kernel functions and their helpers. The client "
+        'does the host\'s work: program["name"].run(a, b, global_size=len(a)).'
+    ),
+    r"unknown type name '__(global|device)__'": 'This is CUDA C++. Send it with language="cuda".',
+    r"'std(io|lib|int)\.h' file not found|'math\.h' file not found": (
+        "OpenCL C has no C library, and needs no header for printf or for maths. "
+        "Remove the #include, and any host code."
+    ),
+}
+
 _SIZE, _BYTES, _LOG, _RELEASE = 0, 1, 4, 5  # slots in the virtual table of a result
 
 
@@ -87,6 +100,9 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
     if not code:
         code, log = _compile(source, fp64=True)
     if not code:
+        for sign, advice in _ADVICE.items():
+            if re.search(sign, log):
+                raise compile_failed(log, advice)
         raise compile_failed(log)
     return describe(code, log)
 

@@ -17,7 +17,10 @@ _POLL_SECONDS = 0.002
 
 _CHECK_INDICES = "Check its indices against the sizes of its arrays."
 _FAULTS = {
-    "ILLEGAL_ADDRESS": f"The kernel read or wrote an illegal address. {_CHECK_INDICES}",
+    "ILLEGAL_ADDRESS": (
+        f"The kernel read or wrote an illegal address. {_CHECK_INDICES} "
+        "Deep recursion ends so too, by overflowing the stack."
+    ),
     "MISALIGNED_ADDRESS": (
         "The kernel used a misaligned address. A value must lie at a multiple of its own size, "
         "so check pointer casts, above all to vector types."

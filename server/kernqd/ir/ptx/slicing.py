@@ -22,6 +22,7 @@ from kernqd.ir.ptx.syntax import (
     Statement,
     Tokens,
 )
+from kernqd.ir.ptx.traits import is_brief
 from kernqd.ir.signature import Signature
 
 _K = piece.PREFIX
@@ -112,7 +113,7 @@ def make_sliceable(module: Module) -> Module:
                 is_copy_declared = True
             prologue = ""
             if item.is_kernel and item.body is not None:
-                prologue = _prologue(signatures[item.name], item.name in need_copy)
+                prologue = _prologue(item, signatures[item.name], item.name in need_copy)
             item = _rewrite(item, prologue, module)
         items.append(item)
     return replace(module, items=(*items, stamp))
@@ -162,8 +163,9 @@ def _check_parameter_space(kernel: Function, module: Module) -> None:
         )
 
 
-def _prologue(signature: Signature, needs_copy: bool) -> str:
-    text = _LEAVE_IF_LATE
+def _prologue(kernel: Function, signature: Signature, needs_copy: bool) -> str:
+    # The vote would add a tenth to the life of a brief block, and no piece of those can run long.
+    text = "" if is_brief(kernel) else _LEAVE_IF_LATE
     if not signature.uses_groups:
         text += _leave_if_padding()
     if needs_copy:

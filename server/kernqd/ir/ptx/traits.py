@@ -38,6 +38,10 @@ _OPERATIONS = {
 }
 _MODIFIERS = {".f64": Trait.FP64, ".f16": Trait.FP16, ".f16x2": Trait.FP16}
 
+_BRIEF_INSTRUCTIONS = 256
+# Atomic operations on one address take turns, across the whole device.
+_UNBOUNDED = frozenset(("call", "atom", "red", "nanosleep", "mbarrier", "membar", "fence"))
+
 
 def traits_of(function: Function) -> Trait:
     traits = Trait(0)
@@ -69,6 +73,14 @@ def traits_of(function: Function) -> Trait:
     if any(name.startswith(("%envreg", "%gridid")) for name in mentions):
         traits |= Trait.LAUNCH_IDENTITY
     return traits | Trait.GROUPS if uses_groups(function) else traits
+
+
+def is_brief(kernel: Function) -> bool:
+    """Tell whether a thread certainly ends within a few hundred cheap instructions."""
+    instructions = list(_with_loops(kernel.body or ()))
+    return len(instructions) <= _BRIEF_INSTRUCTIONS and not any(
+        in_loop or instruction.operation in _UNBOUNDED for instruction, in_loop in instructions
+    )
 
 
 def written_parameters(kernel: Function) -> set[int]:
