@@ -29,11 +29,11 @@ IMPORTS = """
 import msgspec, numpy as np
 from kernq.errors import Error
 from kernqd.compiling.languages import language_named
-from kernqd.compiling.source import Source
+from kernqd.compiling.source import ArgumentType, Instance, Source
 from kernqd.devices.interface import Grid, backend_named
 from kernqd.hardware import DeviceInfo
-from kernqd.ir import passes_for
-from kernqd.ir.signature import Signature
+from kernqd.ir import Form, passes_for
+from kernqd.ir.signature import Passing, Signature
 """
 
 COMPILE = """
@@ -105,3 +105,45 @@ def test_include_cannot_read_a_file_outside(compiler, tmp_path):
     with puppet(None) as free:
         discover(free, backend)
         assert "swordfish" in free.run(include)
+
+
+SYCL_KERNEL = """
+#include <sycl/sycl.hpp>
+SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((sycl::ext::oneapi::experimental::nd_range_kernel<1>))
+void k(float *x) { x[sycl::ext::oneapi::this_work_item::get_nd_item<1>().get_global_id(0)] = 2; }
+"""
+PYTHON_KERNEL = "def k(item, x):\n    x[item.get_id(0)] = 2\n"
+PYTHON_INSTANCE = "Instance('k', 'k', (ArgumentType(Passing.GLOBAL, 'float32', 1),), 1),"
+
+
+@pytest.mark.parametrize("compiler", ["sycl"], indirect=True)
+@pytest.mark.parametrize(
+    ("name", "text", "instances"),
+    [("sycl", SYCL_KERNEL, ""), ("python", PYTHON_KERNEL, PYTHON_INSTANCE)],
+    ids=["sycl", "python"],
+)
+def test_the_large_compilers_work(compiler, name, text, instances):
+    _, child = compiler
+    if "UNSUPPORTED" in (error := child.attempt(f"language_named({name!r}).version(info)").error):
+        with puppet(None) as free:
+            discover(free, "sycl")
+            assert free.attempt(f"language_named({name!r}).version(info)").error
+        pytest.skip(error)
+    names = child.run(f"""
+        source = Source({name!r}, {text.encode()!r}, instances=({instances}))
+        made = language_named({name!r}).translate(source, info)
+        backend.assemble(info, made.code, made.code)
+        result = [kernel.name for kernel in made.kernels]
+    """)
+    assert names == ["k"]
+
+
+@pytest.mark.parametrize("compiler", ["sycl"], indirect=True)
+def test_nvrtc_and_nvjitlink_work_without_a_gpu(compiler):
+    pytest.importorskip("cuda.bindings")
+    image = compiler[1].run(f"""
+        gpu = msgspec.structs.replace(info, backend="cuda", form=Form.PTX, architecture="sm_90")
+        made = language_named("cuda").translate(Source("cuda", {SOURCES["cuda"][1].encode()!r}), gpu)
+        result = backend_named("cuda").assemble(gpu, made.code, made.code)
+    """)
+    assert image.startswith(b"\x7fELF")

@@ -352,7 +352,14 @@ def test_the_walls_hold_for_an_ordinary_user_too(tmp_path):
         pytest.skip("all these tests are running as one")
     if not can_run(AS_USER):
         pytest.skip("needs user namespaces")
-    options = ["-q", "-p", "no:cacheprovider", f"--basetemp={tmp_path}/inner", "-k", "not oldest"]
+    options = [
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        f"--basetemp={tmp_path}/inner",
+        "-k",
+        "not oldest and not worker",
+    ]
     tests = [sys.executable, "-m", "pytest", *options, __file__]
     done = subprocess.run([*AS_USER, *tests], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

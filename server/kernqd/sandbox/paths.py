@@ -17,7 +17,8 @@ _READ = Access.READ_FILE | Access.READ_DIR
 _RUN = _READ | Access.EXECUTE
 _WRITE = _READ | Access.WRITE_FILE | Access.TRUNCATE
 _DRIVE = _WRITE | Access.IOCTL_DEV
-_OWN = ~(Access.EXECUTE | Access.IOCTL_DEV)
+_MAKE = Access.MAKE_DIR | Access.MAKE_REG | Access.MAKE_SYM
+_OWN = _WRITE | _MAKE | Access.REFER | Access.REMOVE_DIR | Access.REMOVE_FILE
 
 # Never a whole prefix: checkouts and secrets live in places like /usr/src and /usr/local/etc.
 _PREFIX_PARTS = "bin sbin lib lib64 libexec include share targets nvvm etc/OpenCL pyvenv.cfg"
@@ -62,7 +63,7 @@ _PATH_VARIABLES = ("LD_LIBRARY_PATH", "OCL_ICD_VENDORS", "CUDA_HOME", "CUDA_PATH
 
 def grants(confinement: Confinement, scratch: Path) -> Iterator[Grant]:
     # The scratch folder's neighbours are other children's.
-    hidden = {_real(path) for path in (*confinement.hidden, scratch.parent)}
+    hidden = {_real(path) for path in (*confinement.hidden, str(scratch.parent))}
     for path, access in _wanted(confinement):
         yield from ((part, access) for part in _around(_real(path), hidden))
     yield scratch, _OWN
@@ -73,7 +74,7 @@ def _wanted(confinement: Confinement) -> Iterator[tuple[str | Path, Access]]:
         for access, patterns in table.items():
             for pattern in patterns.split():
                 yield from ((path, access) for path in glob.iglob(pattern))  # noqa: PTH207
-    yield from ((path, _RUN) for path in (*_libraries(), *confinement.readable))
+    yield from ((path, _RUN) for path in (*_libraries(), *map(Path, confinement.readable)))
     yield from _packages()
     if confinement.may_spawn:
         yield from ((path, _RUN) for path in _toolchains())
