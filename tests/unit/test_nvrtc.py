@@ -1,6 +1,7 @@
 """The CUDA C++ front end and the assembler, neither of which needs a GPU."""
 
 import re
+from importlib import metadata
 
 import pytest
 from msgspec.structs import replace
@@ -398,3 +399,18 @@ def test_the_assembler_reports_the_users_line_even_after_rewriting():
         }"""
     with pytest.raises(Error, match=r"(?s)COMPILE_FAILED.*line 7.*frobnicate"):
         assembler.assemble(H100, ptx.make_sliceable(ptx.isolate(code, ["k"])), code)
+
+
+def test_tensor_core_fragments():
+    try:
+        metadata.version("nvidia-cuda-crt")
+    except metadata.PackageNotFoundError:
+        pytest.skip("<mma.h> needs nvidia-cuda-crt")
+    (kernel,) = translate("""#include <mma.h>
+        using namespace nvcuda::wmma;
+        __global__ void k(float* x) {
+            fragment<accumulator, 16, 16, 16, float> tile;
+            fill_fragment(tile, 1);
+            store_matrix_sync(x, tile, 16, mem_row_major);
+        }""").kernels
+    assert kernel.uses_groups
