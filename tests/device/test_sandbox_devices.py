@@ -143,7 +143,8 @@ def test_nvrtc_and_nvjitlink_work_without_a_gpu(compiler):
     pytest.importorskip("cuda.bindings")
     image = compiler[1].run(f"""
         gpu = msgspec.structs.replace(info, backend="cuda", form=Form.PTX, architecture="sm_90")
-        made = language_named("cuda").translate(Source("cuda", {SOURCES["cuda"][1].encode()!r}), gpu)
+        source = Source("cuda", {SOURCES["cuda"][1].encode()!r})
+        made = language_named("cuda").translate(source, gpu)
         result = backend_named("cuda").assemble(gpu, made.code, made.code)
     """)
     assert image.startswith(b"\x7fELF")

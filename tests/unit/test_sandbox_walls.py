@@ -67,7 +67,7 @@ def confined(request, tools):
     base = WORKER if request.param == "worker" else COMPILER
     confinement = Confinement(
         readable=(str(tools), str(tools / "cache/toolchains")),
-        hidden=(str(tools / "cache"), str(tools / "key.pem")),
+        hidden=(str(tools / "cache"), os.path.relpath(tools / "key.pem")),
         backends=base.backends,
         may_spawn=base.may_spawn,
     )

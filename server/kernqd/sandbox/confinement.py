@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import enum
 import sys
+from pathlib import Path
 
 from msgspec import Struct, json
+from msgspec.structs import replace
 
 
 class Confinement(Struct, frozen=True, kw_only=True):
-    """What a child gets besides the runtime and its scratch folder. Paths are absolute.
+    """What a child gets besides the runtime and its scratch folder.
 
     Where a readable and a hidden path lie one inside the other, the inner one decides.
     """
@@ -33,4 +35,9 @@ def command(module: str, confinement: Confinement | None, cgroup: str = "") -> l
     python = [sys.executable, "-P", "-m"]
     if confinement is None:
         return [*python, module]
+    readable, hidden = (
+        tuple(str(Path(path).absolute()) for path in paths)
+        for paths in (confinement.readable, confinement.hidden)
+    )
+    confinement = replace(confinement, readable=readable, hidden=hidden)
     return [*python, __package__, json.encode(confinement).decode(), cgroup, module]
