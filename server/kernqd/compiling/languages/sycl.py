@@ -65,6 +65,7 @@ def _version() -> str:
     return f"sycl-jit {metadata.version('intel-sycl-rt')}, libstdc++ {' '.join(libraries)}"
 
 
+@functools.cache
 def warm_up() -> None:
     """Parse the SYCL headers, which is most of the work of a first compile."""
     unit.compile_source(Source("sycl", b""))

@@ -59,7 +59,7 @@ def answer(request: dict[str, Any]) -> dict[str, Any]:
 
 def _execute(source: str) -> ModuleType:
     module = sys.modules[_MODULE] = ModuleType(_MODULE)
-    linecache.cache[_FILE] = (len(source), None, source.splitlines(keepends=True), _FILE)
+    linecache.cache[_FILE] = (len(source), None, f"{source}\n".splitlines(True), _FILE)
     exec(compile(source, _FILE, "exec", dont_inherit=True), vars(module))
     return module
 
@@ -129,7 +129,9 @@ def _declared_overload(
         if argument["dtype"] == "float":
             return isinstance(declared, numba.types.Float)
         facts = ("ndim", "dtype", "addrspace", "layout")
-        return all(getattr(given, fact, given) == getattr(declared, fact, declared) for fact in facts)
+        return all(
+            getattr(given, fact, given) == getattr(declared, fact, declared) for fact in facts
+        )
 
     for (item, *declared), result in kernel.overloads.items():
         if item.ndim == dimensions and all(map(fits, arguments, types, declared)):

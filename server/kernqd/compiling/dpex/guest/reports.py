@@ -12,17 +12,21 @@ from types import CodeType
 _PLACE = re.compile(r'File "([^"\n]+)", line (\d+)')
 _PIPELINE = re.compile(r"^Failed in .* pipeline .*\n", re.MULTILINE)
 _ITEM_ATTRIBUTE = re.compile(r"Unknown attribute 'get_\w+' of type (Nd)?Item")
-_REMOVED = re.compile(r"Unknown attribute '\w+' of type Module\(<module 'numba_dpex'")
 _HOST_CODE = re.compile(r"\b(dpnp|dpctl)\b|kernel_launcher|call_kernel")
 
 _SEND_KERNELS = (
     "The module has host code, which needs a device. Send only the kernels and their helpers, or "
     'put the rest under `if __name__ == "__main__":`. Launch from the client, with NumPy arrays.'
 )
-_USE_KERNEL_API = (
-    "\nnumba-dpex 0.23 has no functions such as dpex.get_global_id. Take an item as the first "
-    "parameter and call item.get_id(0); the rest is in numba_dpex.kernel_api."
-)
+_ADVICE = {
+    r"module 'numba_dpex'.* attribute|Unknown attribute .*<module 'numba_dpex'": (
+        "numba-dpex 0.23 has no functions such as dpex.get_global_id. Take an item as the first "
+        "parameter and call item.get_id(0); the rest is in numba_dpex.kernel_api."
+    ),
+    r"populate_array\(\) got an unexpected": (
+        "A kernel cannot use an array from outside itself. Pass it as an argument."
+    ),
+}
 
 
 def blames_item(error: Exception) -> bool:
@@ -58,7 +62,7 @@ def of_kernel(error: Exception, name: str, code: CodeType) -> dict[str, str]:
     if type(error).__name__ == "KernelHasReturnValueError":
         first, rest = "a kernel cannot return a value: store it in an array", ""
     source = linecache.getline(file, line).strip()
-    advice = _USE_KERNEL_API if _REMOVED.search(text) else ""
+    advice = "".join(f"\n{said}" for pattern, said in _ADVICE.items() if re.search(pattern, text))
     return {
         "failure": f"Kernel '{name}' did not compile for these arguments.{advice}",
         "log": f"{file}:{line}: error: {first or type(error).__name__}\n    {source}\n{rest}",

@@ -1,4 +1,4 @@
-"""Imports numba-dpex, changed in the two ways that a compiler for other processes needs.
+"""Imports numba-dpex, changed where a compiler for other processes needs it.
 
 It describes arrays without a SYCL device. And its ids follow SYCL: left alone, numba-dpex puts
 dimension 0 on the fastest axis of the hardware, and tells LLVM that every id is below 2^31.
@@ -6,16 +6,16 @@ dimension 0 on the fastest axis of the hardware, and tells LLVM that every id is
 
 from __future__ import annotations
 
-import importlib
 import logging
 import warnings
-from collections.abc import Callable
 from typing import Any
 from unittest import mock
 
-_load: Callable[[str], Any] = importlib.import_module
-numba, numpy = _load("numba"), _load("numpy")
-types, extending = numba.types, _load("numba.extending")
+from . import repairs
+from .repairs import load
+
+numba, numpy = load("numba"), load("numpy")
+types, extending = numba.types, load("numba.extending")
 
 _TARGET = "spirv"
 _MAX_ID = 1 << 62  # knowing that an id is not negative, LLVM drops Python's wrap-around of indices
@@ -35,7 +35,7 @@ def _reader(built_in: str) -> Any:
     """Make an intrinsic that reads one lane of a built-in."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        ids = _load("numba_dpex.kernel_api_impl.spirv.overloads._index_space_id_overloads")
+        ids = load("numba_dpex.kernel_api_impl.spirv.overloads._index_space_id_overloads")
         lanes = builder.load(ids.declare_spirv_const(builder, f"BuiltIn{built_in}"))
         value = builder.extract_element(lanes, arguments[0])
         builder.assume(builder.icmp_unsigned("<=", value, value.type(_MAX_ID)))
@@ -74,12 +74,12 @@ def _import_with_sycl_ids() -> Any:
 
     with mock.patch.object(extending, "overload_method", intercept), warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        return _load("numba_dpex")
+        return load("numba_dpex")
 
 
 def _lend_ufunc_types() -> None:
     """dpnp asks a device which types a function such as `dpnp.sqrt` takes. NumPy knows too."""
-    dpnp = _load("dpnp")
+    dpnp = load("dpnp")
     functions = {
         name: function
         for name, function in vars(dpnp).items()
@@ -109,11 +109,10 @@ logging.disable()
 _lend_ufunc_types()
 dpex = _import_with_sycl_ids()
 _default_to_no_device(dpex)
+repairs.apply()
 logging.disable(logging.NOTSET)
-# Kernels borrow `range`, tuples and more from the host's compiler, which a launch would have loaded.
-_load("numba_dpex.core.descriptor").dpex_target.target_context.refresh()
 
-_ids = _load("numba_dpex.core.types.kernel_api.index_space_ids")
+_ids = load("numba_dpex.core.types.kernel_api.index_space_ids")
 Item, NdItem = _ids.ItemType, _ids.NdItemType
-LocalAccessor = _load("numba_dpex.core.types.kernel_api.local_accessor").LocalAccessorType
-Dispatcher = _load("numba_dpex.kernel_api_impl.spirv.dispatcher").SPIRVKernelDispatcher
+LocalAccessor = load("numba_dpex.core.types.kernel_api.local_accessor").LocalAccessorType
+Dispatcher = load("numba_dpex.kernel_api_impl.spirv.dispatcher").SPIRVKernelDispatcher

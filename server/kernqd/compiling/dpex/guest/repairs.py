@@ -1,0 +1,64 @@
+"""Mends what numba-dpex 0.23, its last release, compiles wrongly or not at all."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable
+from typing import Any
+
+load: Callable[[str], Any] = importlib.import_module
+
+_SPIRV = "numba_dpex.kernel_api_impl.spirv"
+_CONSTANT_MEMORY = 2
+
+
+def apply() -> None:
+    targets = load("numba_dpex.core.descriptor")
+    # Kernels borrow `range`, tuples and more from the host's compiler, which a launch would load.
+    targets.dpex_target.target_context.refresh()
+    context = targets.dpex_kernel_target.target_context
+    _divide_as_numpy_does()
+    _keep_to_usual_integers(context.codegen())
+    _make_views_on_the_device()
+    _print_as_opencl_does(type(context))
+
+
+def _divide_as_numpy_does() -> None:
+    """A kernel cannot raise, so on a division by zero its work-item would end without a word."""
+    models = load("numba.core.callconv").error_models
+    models["python"] = models["numpy"]
+
+
+def _keep_to_usual_integers(codegen: Any) -> None:
+    """Or LLVM narrows a switch to, say, 63 bits, for which llvm-spirv writes garbage."""
+    layouts = load(f"{_SPIRV}.codegen").SPIR_DATA_LAYOUT
+    layouts[64] = codegen._data_layout = f"{layouts[64]}-n8:16:32:64"
+
+
+def _make_views_on_the_device() -> None:
+    """numba-dpex handles `a[i]` itself, but leaves `a[i, :]` to code that needs host arrays."""
+    on_device = load(f"{_SPIRV}.arrayobj").make_view
+
+    def make_view(context: Any, builder: Any, array_type: Any, *rest: Any) -> Any:
+        return on_device(context, builder, *rest)
+
+    load("numba.np.arrayobj").make_view = make_view
+
+
+def _print_as_opencl_does(context_type: Any) -> None:
+    """numba-dpex calls C's `printf` as a function, and SPIR-V has no variadic calls."""
+    ir, cgutils = load("llvmlite.ir"), load("numba.core.cgutils")
+    string = ir.IntType(8).as_pointer(_CONSTANT_MEMORY)
+
+    def insert_const_string(context: Any, module: Any, text: str) -> Any:
+        data = cgutils.make_bytearray(text.encode() + b"\0")
+        variable = cgutils.add_global_variable(module, data.type, "text", _CONSTANT_MEMORY)
+        variable.linkage, variable.global_constant, variable.initializer = "internal", True, data
+        return variable.bitcast(string)
+
+    def declare_print(module: Any) -> Any:
+        signature = ir.FunctionType(ir.IntType(32), [string], var_arg=True)
+        return cgutils.get_or_insert_function(module, signature, "_Z18__spirv_ocl_printfPU3AS2cz")
+
+    context_type.insert_const_string = insert_const_string
+    load(f"{_SPIRV}.printimpl").declare_print = declare_print
