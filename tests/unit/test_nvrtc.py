@@ -9,46 +9,16 @@ from msgspec.structs import replace
 from kernq.errors import Error
 from kernqd.compiling.languages import cuda
 from kernqd.compiling.languages import ptx as ptx_language
-from kernqd.compiling.source import Instance, Source
-from kernqd.hardware import DeviceInfo
+from kernqd.compiling.source import Instance
 from kernqd.ir import Form, ptx
 from kernqd.ir.ptx.reader import read
 from kernqd.ir.ptx.writer import write
 from kernqd.ir.signature import Kind, Passing
+from tests.support.nvrtc import H100, kernels, translate
 
 pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")
 
 from kernqd.devices.cuda import assembler
-
-H100 = DeviceInfo(
-    backend="cuda",
-    index=0,
-    name="NVIDIA H100",
-    is_gpu=True,
-    form=Form.PTX,
-    architecture="sm_90",
-    driver="CUDA 13.0",
-    memory=80 << 30,
-    max_allocation=80 << 30,
-    compute_units=132,
-    max_group=1024,
-    max_local_size=(1024, 1024, 64),
-    local_memory=232448,
-    max_groups=(2**31 - 1, 65535, 65535),
-    max_piece=(2**31 - 1, 65535, 65535),
-    max_piece_items=1 << 62,
-    fp64=True,
-    fp16=True,
-)
-
-
-def translate(text, **extras):
-    return cuda.translate(Source("cuda", text.encode(), **extras), H100)
-
-
-def kernels(text, **extras):
-    return {kernel.name: kernel for kernel in translate(text, **extras).kernels}
-
 
 TYPES = {
     "unsigned short": (Passing.VALUE, "unsigned short", Kind.UINT, 2, 1, False),
