@@ -66,6 +66,8 @@ class Cell:
 
     def occupied(self) -> bool:
         """Whether the child, or something that it started, can still run."""
+        if self._cgroup:
+            return self._cgroup.populated()
         return bool(self._meter and self._meter.any_running())
 
     def stop_watching(self) -> None:

@@ -64,6 +64,10 @@ class Cgroup:
             return Limit.MEMORY
         return Limit.TASKS if self._events("pids", "max") else None
 
+    def populated(self) -> bool:
+        """It cannot be removed until the last process has quite finished dying."""
+        return bool(self._events("cgroup", "populated"))
+
     def remove(self) -> None:
         with contextlib.suppress(OSError):
             self.path.rmdir()
