@@ -64,6 +64,9 @@ RECORD = struct.Struct("<6Q16x")
 COUNT = 128
 """Where the table holds the number of buffers, in a cache line that kernels never write."""
 
+ZERO = 136
+"""A word that is always zero, though no compiler can know it."""
+
 ENTRIES = 192
 """One entry for each buffer, and then one of zeros, which stands for every other pointer."""
 

@@ -9,16 +9,16 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernqd.ir.spirv import graph
-from kernqd.ir.spirv.builder import Builder
 from kernqd.ir.spirv.built_ins import built_in_variables
 from kernqd.ir.spirv.module import EntryPoint, Instruction, Module, decode_string
 from kernqd.ir.spirv.opcodes import DECORATIONS, Attribute, Capability, Decoration, Op, Storage
 from kernqd.ir.spirv.parameters import SPELLING
 from kernqd.ir.spirv.traits import Traits
 from kernqd.ir.spirv.virtual.endings import Endings
-from kernqd.ir.spirv.virtual.functions import Program, Rewriter, needs_table
+from kernqd.ir.spirv.virtual.functions import Program, Rewriter
 from kernqd.ir.spirv.virtual.pointers import Pointers
-from kernqd.ir.spirv.virtual.writer import Library
+from kernqd.ir.spirv.virtual.vectors import hint_at_scalar_code
+from kernqd.ir.spirv.virtual.writer import Builder, Library
 
 _NO_ALIAS, _NO_CAPTURE = 4, 5
 _PROMISES = frozenset({_NO_ALIAS, _NO_CAPTURE, Attribute.NO_WRITE, Attribute.NO_READ_WRITE})
@@ -32,13 +32,14 @@ def make_virtual(module: Module) -> Module:
     users = [
         key
         for key, function in module.functions.items()
-        if any(i.result in watching or needs_table(pointers, i) for i in function.body)
+        if any(i.result in watching or pointers.needs_table(i) for i in function.body)
     ]
     given_table = graph.reach(graph.reverse(graph.call_graph(module)), [*users, *kernels])
 
     builder = Builder(replace(module, preamble=_still_true(module, pointers, given_table)))
     if any(kernels.values()):
         builder.add(Op.CAPABILITY, Capability.GROUPS)
+    hint_at_scalar_code(module, pointers, builder)
     library = Library(builder)
     program = Program(module, pointers, endings, library, kernels, given_table)
     functions = {
@@ -54,7 +55,8 @@ def _still_true(module: Module, pointers: Pointers, changed: set[int]) -> list[I
     """Drop the annotations that the rewriting makes false."""
     functions = [module.functions[key] for key in changed]
     parameters = {each.result for function in functions for each in function.parameters}
-    replaced = {i.result for f in functions for i in f.body if needs_table(pointers, i)}
+    replaced = {i.result for f in functions for i in f.body if pointers.needs_table(i)}
+    replaced.update(filter(pointers.is_buffer_parameter, parameters))
 
     def holds(instruction: Instruction) -> bool:
         op, operands, _, _ = instruction
@@ -66,7 +68,7 @@ def _still_true(module: Module, pointers: Pointers, changed: set[int]) -> list[I
         if op == Op.NAME or operands[1] == Decoration.LINKAGE_ATTRIBUTES:
             return operands[0] not in changed and operands[0] not in replaced
         if operands[1] == Decoration.FUNC_PARAM_ATTR and operands[0] in parameters:
-            return _PROMISES.isdisjoint(operands[2:])
+            return operands[0] not in replaced and _PROMISES.isdisjoint(operands[2:])
         return operands[0] not in replaced
 
     return list(filter(holds, module.preamble))

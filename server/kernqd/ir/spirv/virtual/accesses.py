@@ -25,7 +25,7 @@ class Touch(NamedTuple):
     position: int
     writes: bool
     size: int  # in bytes; 0 if the instruction's third operand says
-    stride: int = 0  # what the operand before the pointer counts in, for a vector load or store
+    is_indexed: bool = False  # the operand before the pointer is an offset, in units of `size`
 
 
 def touches(module: Module, sizes: dict[int, Layout], instruction: Instruction) -> list[Touch]:
@@ -42,9 +42,9 @@ def touches(module: Module, sizes: dict[int, Layout], instruction: Instruction) 
 
     def vector(position: int, writes: bool, value_type: Instruction) -> list[Touch]:
         lanes = value_type.operands[1] if value_type.op == Op.TYPE_VECTOR else 1
-        room = 4 if lanes == 3 and operands[1] in _THREE_TAKE_FOUR else lanes
-        element = pointee_size(position)
-        return [Touch(position, writes, lanes * element, room * element)]
+        if lanes == 3 and operands[1] in _THREE_TAKE_FOUR:
+            lanes = 4  # and drivers do touch the fourth
+        return [Touch(position, writes, lanes * pointee_size(position), is_indexed=True)]
 
     if op in (Op.LOAD, Op.STORE) or op in ATOMICS:
         return [Touch(0, op not in (Op.LOAD, Op.ATOMIC_LOAD), pointee_size(0))]

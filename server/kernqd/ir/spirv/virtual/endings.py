@@ -46,16 +46,8 @@ class Endings:
         return op == Op.CONTROL_BARRIER and self._module.integer(operands[0]) == Scope.WORKGROUP
 
     def _plan(self, function: Function) -> None:
-        blocks: _Blocks = {}
-        for instruction in function.body:
-            if instruction.op == Op.LABEL:
-                block = blocks[instruction.result] = []
-            block.append(instruction)
-        flow = {
-            label: [i for i in self._module.references(block[-1]) if i in blocks]
-            for label, block in blocks.items()
-        }
-        for head, latch, loop in _loops(flow):
+        blocks = blocks_of(function)
+        for head, latch, loop in loops(self._module, blocks):
             ends = [blocks[label][-1] for label in loop]
             if not any(end.op in BRANCHES and end.operands[0] in self._unsteady for end in ends):
                 continue
@@ -66,9 +58,9 @@ class Endings:
                 continue
             for label in (latch, head, *loop):
                 op, operands, _, _ = blocks[label][-1]
-                outside = [target for target in flow[label] if target not in loop]
-                if op == Op.BRANCH_CONDITIONAL and outside and flow[label] != outside:
-                    self.exits[label] = outside[0] == operands[1]
+                stays = [target in loop for target in operands[1:3]]
+                if op == Op.BRANCH_CONDITIONAL and stays[0] != stays[1]:
+                    self.exits[label] = stays[1]
                     self.polling.update([label] if any(map(_observes, inside)) else [])
                     break
 
@@ -137,8 +129,21 @@ def _from_memory(module: Module, pointers: Pointers) -> set[int]:
     return graph.reach(users, loaded)
 
 
-def _loops(flow: dict[int, list[int]]) -> Iterator[tuple[int, int, list[int]]]:
+def blocks_of(function: Function) -> _Blocks:
+    blocks: _Blocks = {}
+    for instruction in function.body:
+        if instruction.op == Op.LABEL:
+            block = blocks[instruction.result] = []
+        block.append(instruction)
+    return blocks
+
+
+def loops(module: Module, blocks: _Blocks) -> Iterator[tuple[int, int, list[int]]]:
     """Give the head, the last block and all the blocks of each loop, by a depth-first search."""
+    flow = {
+        label: [target for target in module.references(block[-1]) if target in blocks]
+        for label, block in blocks.items()
+    }
     before = graph.reverse(flow)
     path = {label: iter(flow[label]) for label in list(flow)[:1]}
     seen = set(path)

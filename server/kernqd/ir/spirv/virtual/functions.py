@@ -13,13 +13,14 @@ from kernqd.ir.spirv.module import Function, Instruction, Module
 from kernqd.ir.spirv.opcodes import TERMINATORS, BuiltIn, Op, Scope, Storage
 from kernqd.ir.spirv.virtual import endings
 from kernqd.ir.spirv.virtual.accesses import ATOMICS, Touch, is_std, value_positions
-from kernqd.ir.spirv.virtual.opcodes import Control, LocalBuiltIn, Semantics, Std
+from kernqd.ir.spirv.virtual.opcodes import Control, LocalBuiltIn, More, Semantics, Std
 from kernqd.ir.spirv.virtual.pointers import Pointers, roots
 from kernqd.ir.spirv.virtual.strings import with_copied_strings
 from kernqd.ir.spirv.virtual.table import Shortcut, Table
 from kernqd.ir.spirv.virtual.translation import Operand, Shape, widen
 from kernqd.ir.spirv.virtual.writer import Library, Writer, parameter
 
+_COMPOSITES = frozenset({Op.TYPE_VECTOR, Op.TYPE_ARRAY, Op.TYPE_STRUCT})
 _OPENS_BLOCK = frozenset({Op.LABEL, Op.PHI, Op.VARIABLE})
 
 
@@ -54,11 +55,13 @@ class Rewriter:
         # Added code splits blocks, and a phi names the block that control last came from.
         last_labels: dict[int, int] = {}
         block, is_opened = 0, header.result not in self._program.kernels
+        parameters = list(self._function.parameters)
         for instruction in self._function.body:
             if instruction.op == Op.LABEL:
                 block = instruction.result
             elif instruction.op not in _OPENS_BLOCK:
                 if not is_opened:
+                    parameters = list(map(self._as_integer, parameters))
                     endings.end_if_alarmed(self._table, self._program.kernels[header.result])
                     is_opened = True
                 while defined:
@@ -77,8 +80,16 @@ class Rewriter:
                 operands = tuple(last_labels.get(each, each) for each in instruction.operands)
                 code.body[place] = instruction._replace(operands=operands)
         control = header.operands[0] & ~(Control.PURE | Control.CONST)
-        parameters = [*self._function.parameters, self._parameter]
-        return code.function(header.result, header.type, control, parameters)
+        return code.function(header.result, header.type, control, [*parameters, self._parameter])
+
+    def _as_integer(self, declared: Instruction) -> Instruction:
+        """Have a kernel take a pointer as a number, since drivers refuse any that is not real."""
+        if not self._pointers.is_buffer_parameter(declared.result):
+            return declared
+        code = self._code
+        number = parameter(code.builder, code.word)
+        code.body.append(declared._replace(op=More.CONVERT_U_TO_PTR, operands=(number.result,)))
+        return number
 
     def _wanted_shortcuts(self) -> dict[int, set[bool]]:
         wanted: dict[int, set[bool]] = defaultdict(set)
@@ -92,7 +103,7 @@ class Rewriter:
     def _rewrite(self, instruction: Instruction, block: int) -> None:
         code, table, ends = self._code, self._table, self._program.endings
         op, operands, _, result = instruction
-        if not needs_table(self._pointers, instruction):
+        if not self._pointers.needs_table(instruction):
             if op == Op.FUNCTION_CALL and operands[0] in self._program.given_table:
                 instruction = instruction._replace(operands=(*operands, table.pointer))
             elif op == Op.BRANCH_CONDITIONAL and block in ends.exits:
@@ -129,17 +140,24 @@ class Rewriter:
             if pointers[-1].reach is Reach.OWN:
                 continue
             address = code.address_of(pointer)
-            if touch.stride:
+            if touch.is_indexed:
                 type_id, index = passed.pop(touch.position - 1)
-                step = code.size(Op.I_MUL, widen(code, index, type_id), code.number(touch.stride))
+                step = code.size(Op.I_MUL, widen(code, index, type_id), code.number(touch.size))
                 address, operands[touch.position - 1] = code.add(address, step), code.number(0)
             passed[touch.position] = (code.word, address)
             shortcuts.append(self._shortcuts[self._roots.get(pointer, pointer), touch.writes])
         blanked = tuple(0 if place in passed else each for place, each in enumerate(operands))
+        # Where Intel's CPU driver vectorises a call, it garbles vectors of three on the way. So
+        # only numbers and pointers are trusted to one.
+        types = [instruction.type, *(type_id for type_id, _ in passed.values())]
+        is_plain = not any(
+            t in module.definitions and module.definitions[t].op in _COMPOSITES for t in types
+        )
         shape = Shape(
             Instruction(instruction.op, blanked, instruction.type),
             tuple((position, type_id) for position, (type_id, _) in passed.items()),
             tuple(pointers),
+            Control.DONT_INLINE if is_plain else Control.INLINE,
         )
         shape.call(self._table, [value for _, value in passed.values()], shortcuts)
 
@@ -175,16 +193,5 @@ class Rewriter:
             template = Instruction(Op.COPY_MEMORY_SIZED, (0, 0, code.number(size)))
             Shape(template, tuple(passed), tuple(sides)).call(self._table, values, shortcuts)
         code.do(Op.CONTROL_BARRIER, scope, scope, builder.integer(32, Semantics.ALL_MEMORY))
-        code.body.append(copy._replace(op=Op.COPY_OBJECT, operands=(event,)))
-
-
-def needs_table(pointers: Pointers, instruction: Instruction) -> bool:
-    """Tell whether an instruction may touch a buffer."""
-    operands = instruction.operands
-    if is_std(instruction, Std.PRINTF) or is_std(instruction, Std.PREFETCH):
-        used = list(operands[2:])
-    elif instruction.op == Op.GROUP_ASYNC_COPY:
-        used = list(operands[1:3])
-    else:
-        used = [operands[touch.position] for touch in pointers.touches(instruction)]
-    return any(pointers.reach(value) is not Reach.OWN for value in used)
+        nothing = (scope, target, source, code.number(0), stride, event)  # only for its event
+        code.body.append(copy._replace(operands=nothing))

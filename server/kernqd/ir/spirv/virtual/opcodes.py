@@ -6,7 +6,6 @@ from enum import IntEnum
 
 
 class More(IntEnum):
-    UNDEF = 1
     U_CONVERT = 113
     CONVERT_PTR_TO_U = 117
     CONVERT_U_TO_PTR = 120
@@ -14,7 +13,6 @@ class More(IntEnum):
     LOGICAL_OR = 166
     LOGICAL_NOT = 168
     I_EQUAL = 170
-    U_LESS_THAN_EQUAL = 178
     SHIFT_RIGHT = 194
     SHIFT_LEFT = 196
     BITWISE_AND = 199

@@ -35,6 +35,7 @@ class Pointers:
         self._sizes = layouts(module)
         self._origins = Origins()
         self._built_ins = built_in_variables(module)
+        self._buffer_parameters: set[int] = set()
         for instruction in module.preamble:
             if instruction.type:
                 self._follow(instruction)
@@ -51,6 +52,17 @@ class Pointers:
     def touches(self, instruction: Instruction) -> list[Touch]:
         return touches(self._module, self._sizes, instruction)
 
+    def needs_table(self, instruction: Instruction) -> bool:
+        """Tell whether an instruction may touch a buffer."""
+        operands = instruction.operands
+        if is_std(instruction, Std.PRINTF) or is_std(instruction, Std.PREFETCH):
+            used = list(operands[2:])
+        elif instruction.op == Op.GROUP_ASYNC_COPY:
+            used = list(operands[1:3])
+        else:
+            used = [operands[touch.position] for touch in self.touches(instruction)]
+        return any(self.reach(value) is not Reach.OWN for value in used)
+
     def size_of(self, type_id: int) -> int:
         return self._sizes[type_id].size
 
@@ -64,6 +76,10 @@ class Pointers:
         """List the variables that a pointer may lead to. None stands for anything else."""
         found = self._origins.objects(pointer)
         return [self._module.definitions[key] if isinstance(key, int) else None for key in found]
+
+    def is_buffer_parameter(self, value: int) -> bool:
+        """Tell whether a value is a kernel's parameter that points to a buffer."""
+        return value in self._buffer_parameters
 
     def is_built_in(self, pointer: int) -> bool:
         found = self._origins.objects(pointer)
@@ -79,6 +95,8 @@ class Pointers:
             self._origins.point(Contents(parameter), OUTSIDE)
         else:
             self._origins.point(parameter, OUTSIDE)
+            if self._storage(parameter) is not None:
+                self._buffer_parameters.add(parameter)
 
     def _is_by_value(self, parameter: int) -> bool:
         return Attribute.BY_VAL in self._module.literals(parameter, Decoration.FUNC_PARAM_ATTR)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from kernqd.ir import addresses
 from kernqd.ir.addresses import Deed, Entry, Record
 from kernqd.ir.origins import Reach
-from kernqd.ir.spirv.opcodes import Access, BuiltIn, Op, Scope, Storage
+from kernqd.ir.spirv.opcodes import Access, BuiltIn, Op, Scope
 from kernqd.ir.spirv.virtual.opcodes import Control, More, Semantics
 from kernqd.ir.spirv.virtual.writer import Library, Writer
 
@@ -17,20 +18,24 @@ REFUSED, ACROSS_SEAM = 0, 1
 
 
 class Shortcut(NamedTuple):
-    """Values that describe a window in one allocation. Its size is 0 if there is no such window."""
+    """Values that describe the window of one buffer."""
 
     start: int
     size: int
-    delta: int  # from virtual addresses to real ones
+    delta: int  # from virtual addresses to real ones; 0 if the memory is in several parts
+    entry: int  # its offset in the table
 
 
 class Table:
     """The table as one function sees it. Addresses and sizes are ids of 64-bit integers."""
 
-    def __init__(self, library: Library, code: Writer, pointer: int) -> None:
+    def __init__(
+        self, library: Library, code: Writer, pointer: int, work_item: Sequence[int] = ()
+    ) -> None:
         self.library = library
         self.code = code
         self.pointer = pointer
+        self._work_item = work_item
 
     def call(
         self,
@@ -41,23 +46,65 @@ class Table:
         write: Callable[..., None],
     ) -> int:
         """Call the function that `write(table, *parameters)` fills in."""
-
-        def with_table(code: Writer, pointer: int, *parameters: int) -> None:
-            write(Table(self.library, code, pointer), *parameters)
-
         code = self.code
-        table = (code.pointer_type(code.byte), self.pointer)
-        return self.library.call(code, key, returns, [table, *arguments], control, with_table)
+        # Reading the id costs a function that is not inlined hundreds of bytes of arguments.
+        work_item: Sequence[int] = ()
+        if control == Control.DONT_INLINE:
+            work_item = self._work_item or code.built_in(BuiltIn.GlobalInvocationId)
+
+        def with_table(code: Writer, pointer: int, *rest: int) -> None:
+            count = len(work_item)
+            write(Table(self.library, code, pointer, rest[:count]), *rest[count:])
+
+        arguments = [
+            (code.pointer_type(code.byte), self.pointer),
+            *self.words(*work_item),
+            *arguments,
+        ]
+        return self.library.call(code, key, returns, arguments, control, with_table)
+
+    @contextmanager
+    def rarely(self) -> Iterator[None]:
+        """Wrap code in a loop of one round.
+
+        A CPU's vectoriser runs both sides of a branch under masks, but skips a loop that no lane
+        enters.
+        """
+        code = self.code
+        head, after = code.builder.new_id(), code.builder.new_id()
+        code.do(Op.BRANCH, head)
+        code.label(head)
+        yield
+        is_done = code.equals(code.read(self.pointer, addresses.ZERO), 0)
+        code.do(Op.BRANCH_CONDITIONAL, is_done, after, head)
+        code.label(after)
 
     def words(self, *values: int) -> list[tuple[int, int]]:
         return [(self.code.word, value) for value in values]
 
     def shortcut(self, address: int, writes: bool) -> Shortcut:
-        code, entry = self.code, self._entry(address)
-        start, size = (code.read(entry, field) for field in addresses.window_fields(writes))
-        base = code.read(entry, Entry.BASE)
-        size = code.choose(code.equals(base, 0), code.number(0), size)
-        return Shortcut(start, size, code.subtract(base, code.read(entry, Entry.ORIGIN)))
+        code = self.code
+        count, number = code.read(self.pointer, addresses.COUNT), self._number(address)
+        index = code.choose(code.less(number, count), number, count)
+        offset = code.size(Op.I_MUL, index, code.number(addresses.ENTRY.size))
+        fields = (*addresses.window_fields(writes), Entry.ORIGIN, Entry.BASE)
+        start, size, origin, base = self._read_entry(offset, *fields)
+        delta = code.choose(code.equals(base, 0), base, code.subtract(base, origin))
+        return Shortcut(start, size, delta, offset)
+
+    def covers(self, shortcut: Shortcut, address: int, size: int) -> int:
+        """Test whether an access lies in the window. One of no bytes never does."""
+        # The limit does not depend on the address, so it is computed outside loops.
+        code = self.code
+        spare = code.subtract(size, code.number(1))
+        limit = code.subtract(shortcut.size, spare)
+        limit = code.choose(code.less(spare, shortcut.size), limit, code.number(0))
+        return code.less(code.subtract(address, shortcut.start), limit)
+
+    def real(self, shortcut: Shortcut, address: int, size: int) -> int:
+        """Return the real address, or `ACROSS_SEAM`, of an access that the shortcut covers."""
+        arguments = self.words(address, size, shortcut.delta, shortcut.entry)
+        return self.call("real", self.code.word, arguments, Control.INLINE, Table._real)
 
     def is_virtual(self, address: int) -> int:
         return self.code.less(self._number(address), self.code.number(addresses.MAX_BUFFERS))
@@ -68,7 +115,7 @@ class Table:
             ("resolve", writes, reach),
             self.code.word,
             self.words(address, size),
-            Control.INLINE,
+            Control.DONT_INLINE,
             lambda table, *parameters: table._resolve(*parameters, writes, reach),
         )
 
@@ -81,8 +128,7 @@ class Table:
     def record(self, deed: Deed, address: int, size: int) -> None:
         code = self.code
         arguments = self.words(code.number(deed), address, size)
-        work_item = self.words(*code.built_in(BuiltIn.GlobalInvocationId))
-        self.call("record", code.void, arguments + work_item, Control.DONT_INLINE, Table._record)
+        self.call("record", code.void, arguments, Control.DONT_INLINE, Table._record)
 
     def alarm(self, volatile: bool = False) -> int:
         """Read the alarm, a 32-bit integer."""
@@ -99,13 +145,23 @@ class Table:
         tag = code.size(More.SHIFT_RIGHT, address, code.number(addresses.OFFSET_BITS))
         return code.subtract(tag, code.number(addresses.FIRST_TAG))
 
-    def _entry(self, address: int) -> int:
-        code, number = self.code, self._number(address)
-        count = code.read(self.pointer, addresses.COUNT)
-        index = code.choose(code.less(number, count), number, count)
-        offset = code.size(Op.I_MUL, index, code.number(addresses.ENTRY.size))
-        offset = code.add(offset, code.number(addresses.ENTRIES))
-        return code.value(Op.PTR_ACCESS_CHAIN, code.pointer_type(code.byte), self.pointer, offset)
+    def _read_entry(self, offset: int, *fields: Entry) -> list[int]:
+        code = self.code
+        entry = code.value(Op.PTR_ACCESS_CHAIN, code.pointer_type(code.byte), self.pointer, offset)
+        return [code.read(entry, addresses.ENTRIES + field) for field in fields]
+
+    def _real(self, address: int, size: int, delta: int, entry: int) -> None:
+        code, one = self.code, self.code.number(1)
+        with code.when(code.negate(code.equals(delta, 0))):
+            code.leave(code.word, code.add(address, delta))
+        origin, shift, parts = self._read_entry(entry, Entry.ORIGIN, Entry.SHIFT, Entry.PARTS)
+        at, part_size = code.subtract(address, origin), code.size(More.SHIFT_LEFT, one, shift)
+        within = code.size(More.BITWISE_AND, at, code.subtract(part_size, one))
+        list_type, index = code.pointer_type(code.word), code.size(More.SHIFT_RIGHT, at, shift)
+        part = code.value(Op.PTR_ACCESS_CHAIN, list_type, code.pointer_to(parts, list_type), index)
+        real = code.add(code.size(Op.LOAD, part, Access.ALIGNED, 8), within)
+        crosses = code.less(part_size, code.add(within, size))
+        code.leave(code.word, code.choose(crosses, code.number(ACROSS_SEAM), real))
 
     def _resolve(self, address: int, size: int, writes: bool, reach: Reach) -> None:
         code = self.code
@@ -114,32 +170,13 @@ class Table:
             with code.when(code.both(is_set, code.negate(self.is_virtual(address)))):
                 code.leave(code.word, address)
 
-        entry = self._entry(address)
-        start, room = (code.read(entry, field) for field in addresses.window_fields(writes))
-        with code.when(code.negate(code.fits(code.subtract(address, start), size, room))):
+        shortcut = self.shortcut(address, writes)
+        with code.when(code.negate(self.covers(shortcut, address, size))):
             self.record(Deed.WRITE if writes else Deed.READ, address, size)
             code.leave(code.word, code.number(REFUSED))
+        code.leave(code.word, self.real(shortcut, address, size))
 
-        at = code.subtract(address, code.read(entry, Entry.ORIGIN))
-        base = code.read(entry, Entry.BASE)
-        with code.when(code.negate(code.equals(base, 0))):
-            code.leave(code.word, code.add(base, at))
-
-        shift = code.read(entry, Entry.SHIFT)
-        part_size = code.size(More.SHIFT_LEFT, code.number(1), shift)
-        within = code.size(More.BITWISE_AND, at, code.subtract(part_size, code.number(1)))
-        list_type = code.pointer_type(code.word, Storage.CROSS_WORKGROUP)
-        parts = code.pointer_to(code.read(entry, Entry.PARTS), list_type)
-        part = code.value(
-            Op.PTR_ACCESS_CHAIN, list_type, parts, code.size(More.SHIFT_RIGHT, at, shift)
-        )
-        real = code.add(code.size(Op.LOAD, part, Access.ALIGNED, 8), within)
-        code.leave(
-            code.word,
-            code.choose(code.fits(within, size, part_size), real, code.number(ACROSS_SEAM)),
-        )
-
-    def _record(self, deed: int, address: int, size: int, *work_item: int) -> None:
+    def _record(self, deed: int, address: int, size: int) -> None:
         code, builder = self.code, self.code.builder
         zero, one = builder.integer(32, 0), builder.integer(32, 1)
         device = builder.integer(32, Scope.DEVICE)
@@ -149,7 +186,7 @@ class Table:
             exchange = (claim, device, builder.integer(32, Semantics.RELAXED), one)
             taken = code.value(More.ATOMIC_EXCHANGE, builder.integer_type(32), *exchange)
             with code.when(code.truth(More.I_EQUAL, taken, zero)):
-                for place, value in enumerate((address, size, *work_item)):
+                for place, value in enumerate((address, size, *self._work_item)):
                     code.do(Op.STORE, code.field(self.pointer, Record.ADDRESS + 8 * place), value)
                 code.do(More.MEMORY_BARRIER, device, builder.integer(32, Semantics.ALL_MEMORY))
                 code.do(Op.STORE, code.field(self.pointer, Record.DEED), deed)

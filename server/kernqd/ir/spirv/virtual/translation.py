@@ -1,12 +1,14 @@
 """Turns one access into a call of a function that does the same through the table.
 
     T load(table, shortcut, address) {                 // inlined
-        if (the shortcut covers it) return *(T *)(address + shortcut.delta);
+        if (the shortcut covers it) {
+            real = shortcut.delta ? address + shortcut.delta : parts[...] + ...;
+            if (it meets no seam) return *(T *)real;
+        }
         return load_slowly(table, address);            // any buffer, seams, faults
     }
 
-The shortcut is looked up once, for the pointer from which the address was computed. Where that is
-a kernel's parameter it is the same for all work-items, so a CPU still loads whole vectors.
+The shortcut is looked up once, for the pointer from which the address was computed.
 """
 
 from __future__ import annotations
@@ -14,6 +16,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
+from itertools import islice
 from typing import NamedTuple
 
 from kernqd.ir.addresses import ALIGNMENT, Deed
@@ -24,9 +27,6 @@ from kernqd.ir.spirv.virtual.accesses import ATOMICS, COPIES, Touch
 from kernqd.ir.spirv.virtual.opcodes import Control, More
 from kernqd.ir.spirv.virtual.table import ACROSS_SEAM, REFUSED, Shortcut, Table
 from kernqd.ir.spirv.virtual.writer import Writer
-import os
-
-SLOW = Control(int(os.environ.get("SLOW", 2)))
 
 
 class Operand(NamedTuple):
@@ -45,6 +45,7 @@ class Shape:
     template: Instruction  # with 0 for each operand that is passed
     passed: tuple[tuple[int, int], ...]  # their positions and types
     pointers: tuple[Operand, ...]
+    slow_control: Control = Control.DONT_INLINE
 
     @property
     def virtual(self) -> list[Operand]:
@@ -71,21 +72,27 @@ class Shape:
 
     def _quickly(self, table: Table, *parameters: int) -> None:
         code, returns = table.code, self._returns(table)
-        values, rest = parameters[: len(self.passed)], parameters[len(self.passed) :]
+        values, rest = parameters[: len(self.passed)], iter(parameters[len(self.passed) :])
         operands = self._operands(values)
-        covered, reals = [], []
-        for index, each in enumerate(self.virtual):
-            shortcut, address = Shortcut(*rest[3 * index :][:3]), operands[each.touch.position]
-            # The limit does not depend on the address, so it is computed outside loops.
-            spare = code.subtract(_size(code, each, operands), code.number(1))
-            limit = code.subtract(shortcut.size, spare)
-            limit = code.choose(code.less(spare, shortcut.size), limit, code.number(0))
-            covered.append(code.less(code.subtract(address, shortcut.start), limit))
-            reals.append(code.add(address, shortcut.delta))
-        with code.when(reduce(code.both, covered)):
-            code.leave(returns, self._at(code, operands, reals))
-        arguments = self._typed(values)
-        code.leave(returns, table.call(("slowly", self), returns, arguments, SLOW, self._slowly))
+        sides = [
+            (
+                Shortcut(*islice(rest, len(Shortcut._fields))),
+                operands[each.touch.position],
+                _size(code, each, operands),
+            )
+            for each in self.virtual
+        ]
+        with code.when(reduce(code.both, [table.covers(*side) for side in sides])):
+            self._unless_across_seam(table, operands, [table.real(*side) for side in sides])
+        with table.rarely():
+            slowly = ("slowly", self), returns, self._typed(values), self.slow_control
+            result = table.call(*slowly, self._slowly)
+        code.leave(returns, result)
+
+    def _unless_across_seam(self, table: Table, operands: list[int], reals: list[int]) -> None:
+        code = table.code
+        with code.when(reduce(code.both, (code.less(code.number(ACROSS_SEAM), r) for r in reals))):
+            code.leave(self._returns(table), self._at(code, operands, reals))
 
     def _slowly(self, table: Table, *values: int) -> None:
         code, returns, operands = table.code, self._returns(table), self._operands(values)
@@ -98,9 +105,7 @@ class Shape:
             reals.append(table.resolve(address, size, each.touch.writes, each.reach))
             with code.when(code.equals(reals[-1], REFUSED)):
                 code.leave(returns)
-        unbroken = (code.less(code.number(ACROSS_SEAM), real) for real in reals)
-        with code.when(reduce(code.both, unbroken)):
-            code.leave(returns, self._at(code, operands, reals))
+        self._unless_across_seam(table, operands, reals)
 
         first = self.pointers[0]
         if self.template.op in ATOMICS:  # only a misaligned one gets here, and it cannot be done

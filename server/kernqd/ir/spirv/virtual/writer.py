@@ -6,13 +6,21 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import cast
 
-from kernqd.ir.spirv.builder import Builder, Code
+from kernqd.ir.spirv.builder import Builder as BasicBuilder
+from kernqd.ir.spirv.builder import Code
 from kernqd.ir.spirv.module import Function, Instruction
 from kernqd.ir.spirv.opcodes import TERMINATORS, Access, Decoration, Op, Storage
 from kernqd.ir.spirv.virtual.opcodes import More
 
 
+class Builder(BasicBuilder):
+    def null(self, type_id: int) -> int:
+        return self._declare(Op.CONSTANT_NULL, (), type_id)
+
+
 class Writer(Code):
+    builder: Builder
+
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         self.word = builder.integer_type(64)
@@ -35,9 +43,6 @@ class Writer(Code):
     def number(self, value: int) -> int:
         return self.builder.integer(64, value)
 
-    def null(self, type_id: int) -> int:
-        return self.builder._declare(Op.CONSTANT_NULL, (), type_id)
-
     def add(self, left: int, right: int) -> int:
         return self.size(Op.I_ADD, left, right)
 
@@ -58,11 +63,6 @@ class Writer(Code):
 
     def choose(self, condition: int, then: int, otherwise: int) -> int:
         return self.size(Op.SELECT, condition, then, otherwise)
-
-    def fits(self, offset: int, size: int, room: int) -> int:
-        """Test `offset + size <= room`, without overflow."""
-        rest = self.subtract(room, offset)
-        return self.both(self.less(offset, room), self.truth(More.U_LESS_THAN_EQUAL, size, rest))
 
     def address_of(self, pointer: int) -> int:
         return self.size(More.CONVERT_PTR_TO_U, pointer)
@@ -97,7 +97,7 @@ class Writer(Code):
         if returns in (0, self.void):
             self.do(Op.RETURN)
         else:
-            self.do(Op.RETURN_VALUE, result or self.null(returns))
+            self.do(Op.RETURN_VALUE, result or self.builder.null(returns))
 
     @contextmanager
     def when(self, condition: int) -> Iterator[None]:
