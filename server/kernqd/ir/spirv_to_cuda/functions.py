@@ -74,10 +74,10 @@ class Functions:
         for parameter in function.parameters:
             if is_by_value(values, parameter):
                 key, spelled = parameter.result, values.spell(values.pointee(parameter.result))
-                size, natural = values.layout(values.pointee(key))
-                alignment = max(natural, 1, *values.decoration(key, Decoration.ALIGNMENT) or ())
+                size, alignment = variables.room(values, key)
                 initial = f"*({spelled}*)v{key}" if size else "{}"
-                yield f"alignas({alignment}) {spelled} own{key} = {initial}; v{key} = ptr(&own{key});"
+                yield f"alignas({alignment}) {spelled} own{key} = {initial};"
+                yield f"v{key} = ptr(&own{key});"
         for constant in constants:
             yield self._statement(constant)
         yield from self._blocks(function)

@@ -1,4 +1,4 @@
-"""`printf`. CUDA's knows neither vectors nor OpenCL's length modifiers, so formats are rewritten."""
+"""`printf`. CUDA's knows neither vectors nor OpenCL's length modifiers, so formats change."""
 
 from __future__ import annotations
 

@@ -6,6 +6,7 @@ import struct
 from dataclasses import dataclass, field
 
 from kernqd.ir import UntranslatableError
+from kernqd.ir.spirv.layout import Layout, round_up
 from kernqd.ir.spirv.module import Instruction
 from kernqd.ir.spirv.opcodes import ACCESS_CHAINS, POINTER_CASTS, Decoration, Op, Storage
 from kernqd.ir.spirv_to_cuda.memory import offsets
@@ -26,13 +27,15 @@ class _Image:
         self.data[offset : offset + len(data)] = data
 
 
-def declare(values: Values, variable: Instruction, element: str = "u8") -> str:
-    """Declare the room of a variable of any kind."""
-    size, natural = values.layout(values.pointee(variable.result))
-    unit = 8 if element == "ptr" else 1
-    wanted = values.decoration(variable.result, Decoration.ALIGNMENT) or ()
-    alignment, count = max(natural, unit, *wanted), -(-size // unit) or 1
-    return f"alignas({alignment}) {element} v{variable.result}[{count}]"
+def declare(values: Values, variable: Instruction, qualifiers: str = "") -> str:
+    """Declare the room of a variable, as bytes."""
+    size, alignment = room(values, variable.result)
+    return f"alignas({alignment}) {qualifiers} u8 v{variable.result}[{size or 1}]"
+
+
+def room(values: Values, pointer: int) -> Layout:
+    size, natural = values.layout(values.pointee(pointer))
+    return Layout(size, max([natural, *(values.decoration(pointer, Decoration.ALIGNMENT) or ())]))
 
 
 def define(values: Values, variable: Instruction) -> str:
@@ -40,22 +43,26 @@ def define(values: Values, variable: Instruction) -> str:
         raise UntranslatableError(f"the variable {name!r}, which it does not define")
     image = _initial_image(values, variable)
     if variable.operands[0] == Storage.WORKGROUP:
-        # SYCL compilers give its uninitialised local memory a null value, which no driver sets.
+        # SYCL compilers give uninitialised local memory a null value, which promises nothing.
         if any(image.data):
             raise UntranslatableError("local memory with an initial value")
-        return f"{declare(values, variable)} __shared__;"
+        return f"{declare(values, variable, '__shared__')};"
 
-    element, items = "u8", list(map(str, image.data.rstrip(b"\0")))
-    if image.addresses:
-        words = struct.iter_unpack("<Q", image.data + bytes(-len(image.data) % 8))
-        element = "ptr"
-        items = [image.addresses.get(8 * at, f"ptr({w}ull)") for at, (w,) in enumerate(words)]
-    # Not `__constant__`: that is limited to 64 KiB, and slow where work-items read different places.
-    const = " const" * _is_constant(values, variable)
-    head = declare(values, variable, element).replace(
-        f" {element} ", f" __device__ {element}{const} "
+    # `__constant__` is limited to 64 KiB, and slow where work-items read different places.
+    qualifiers = "__device__ const" if _is_constant(values, variable) else "__device__"
+    if not image.addresses:
+        items = ",".join(map(str, image.data.rstrip(b"\0")))
+        return f"{declare(values, variable, qualifiers)} = {{{items}}};"
+
+    # Only a pointer can start as an address, and only an integer as a number.
+    key, (size, alignment) = variable.result, room(values, variable.result)
+    words = enumerate(struct.iter_unpack("<Q", image.data.ljust(round_up(size, 8), b"\0")))
+    initial = {8 * at: image.addresses.get(8 * at, f"{word}ull") for at, (word,) in words}
+    members = " ".join(f"{'ptr' if at in image.addresses else 'u64'} m{at};" for at in initial)
+    return (
+        f"struct alignas({max(alignment, 8)}) t{key} {{ {members} }};\n"
+        f"{qualifiers} t{key} v{key} = {{{', '.join(initial.values())}}};"
     )
-    return f"{head} = {{{','.join(items)}}};"
 
 
 def constant_text(values: Values, pointer: int) -> str | None:
@@ -112,7 +119,7 @@ def _initial_image(values: Values, variable: Instruction) -> _Image:
             image.put(offset, bytes([values[value] == "true"]))
         elif offset % 8 == 0 and (place := _place(values, value)):
             image.put(offset, bytes(8))
-            image.addresses[offset] = f"ptr(v{place[0].result}) + {place[1]}"
+            image.addresses[offset] = f"ptr(&v{place[0].result}) + {place[1]}"
         elif op in POINTER_CASTS:
             pending.append((operands[0], offset))
         elif op not in ZEROS:
