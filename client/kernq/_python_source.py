@@ -209,7 +209,7 @@ def _locate(function: FunctionType) -> tuple[list[str], ast.FunctionDef]:
         lines = inspect.findsource(code)[0]
         for node in ast.walk(ast.parse("".join(lines))):
             if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
-                first = min(each.lineno for each in (node, *node.decorator_list))
+                first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if first == code.co_firstlineno:
                     return lines, node
     raise _invalid(
@@ -245,7 +245,7 @@ def _imported(value: Any) -> str | None:
     if isinstance(value, enum.Enum):
         owner = _imported(type(value))
         return owner and f"{owner}.{value.name}"
-    name = getattr(value, "__name__", None) if callable(value) else None
+    name = getattr(value, "__name__", "") if callable(value) else ""
     # NumPy's and dpnp's private modules differ between versions, so the top ones come first.
     for module in ("numpy", "dpnp", getattr(value, "__module__", None) or ""):
         if name and _is_available(module) and vars(sys.modules.get(module, sys)).get(name) is value:

@@ -103,7 +103,7 @@ def _pins(name: str) -> Path:
 
 def _build(name: str, root: Path, on_progress: Progress) -> None:
     python, base = interpreter(root), _base_interpreter()
-    packages = ["install", "--no-deps", "--only-binary", ":all:", "--requirement", _pins(name)]
+    packages = ["install", "--no-deps", "--only-binary", ":all:", "-r", str(_pins(name))]
     variables = {**os.environ, "UV_PYTHON_INSTALL_DIR": str(root.with_name(_FETCHED))}
     create: list[str | Path]
     fill: list[str | Path]
@@ -120,7 +120,7 @@ def _build(name: str, root: Path, on_progress: Progress) -> None:
             "PATH. Install it, or `pip install uv`, which fetches one.",
         )
     # The sandbox cannot write bytecode, and without it every import takes several times as long.
-    precompile = ["-I", "-m", "compileall", "-qq", "-j0", "-x", "/tests/|/pip/", root / "lib"]
+    precompile = ["-I", "-m", "compileall", "-qq", "-j0", "-x", "/tests/|/pip/", f"{root}/lib"]
     check = ["-I", "-c", f"import logging; logging.disable(); import {_IMPORTS[name]}"]
     _step(f"Making a Python {_PYTHON} environment", create, variables, on_progress)
     _step("Installing packages (2.7 GB on disk)", fill, variables, on_progress)

@@ -51,7 +51,8 @@ def test_conformance(bench, suite, name, sliced):
 def test_kernels_have_the_users_names_and_lambdas_are_left_out(kernels):
     assert kernels.keys() == {
         *("physics::typed", "cheat", "twice(int *)", "twice(float *)", "mirror", "collective"),
-        *("maths", "far", "count", "accessors", "picture", "scale", "scale<int, 3>", INSTANCE),
+        *("maths", "round_trip", "far", "count", "accessors", "picture"),
+        *("unset", "counter", "scale", "scale<int, 3>", INSTANCE),
     }
     assert [name for name, kernel in kernels.items() if kernel.generic] == ["scale"]
     assert [name for name, kernel in kernels.items() if kernel.needs_fp64] == ["physics::typed"]
@@ -131,6 +132,12 @@ def test_standard_maths_keeps_nans(bench, features):
     np.testing.assert_allclose(x, expected, rtol=1e-5)
 
 
+def test_bfloat16_rounds_ties_to_even(bench, features):
+    x = np.array([257, 259, -259, np.nan], np.float32)
+    launch(bench, features, "round_trip", [x], (1,))
+    np.testing.assert_array_equal(x, [256, 260, -260, np.nan])
+
+
 def test_ids_beyond_32_bits(bench, features):
     out, size = np.zeros(16, np.uint64), 1 << 40
     last = [((size // 16 - 1, 0, 0), (1, 1, 1))]
@@ -144,6 +151,14 @@ def test_a_parameter_that_cannot_be_passed_says_what_to_take(kernels):
     assert "no images" in kernels["picture"].unsupported
 
 
+def test_a_device_global_must_live_in_the_image(bench, features, kernels):
+    assert "device_image_scope" in kernels["unset"].unsupported
+    assert not kernels["counter"].unsupported
+    x = np.zeros(1, np.int32)
+    launch(bench, features, "counter", [x], (1,))
+    assert x[0] == 1
+
+
 def test_an_error_has_the_users_line(bench):
     with pytest.raises(Error, match=r"\n<source>:2:\d+: error: .* 'missing'") as caught:
         bench.translate("#include <sycl/sycl.hpp>\nint f() { return missing; }")
@@ -152,5 +167,5 @@ def test_an_error_has_the_users_line(bench):
 
 def test_a_whole_program_is_told_what_to_send(bench):
     program = "int main() { sycl::queue().single_task([] {}); }"
-    with pytest.raises(Error, match="no lambda kernel.\nSend each kernel as a free function"):
+    with pytest.raises(Error, match=r"no lambda kernel\.\nSend each kernel as a free function"):
         bench.translate(program)

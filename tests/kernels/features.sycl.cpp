@@ -56,6 +56,12 @@ KERNEL(1) void maths(float *x) {
     mine = sycl::isnan(mine) ? -1 : std::exp(mine) + std::abs(std::complex(mine, 1.0f));
 }
 
+KERNEL(1) void round_trip(sycl::float2 *x) {
+    using sycl::ext::oneapi::bfloat16;
+    x[0] = x[0].convert<bfloat16>().convert<float>();
+    x[1] = {bfloat16(x[1].x()), bfloat16(x[1].y())};
+}
+
 KERNEL(1) void far(unsigned long *out) {
     auto item = get_nd_item<1>();
     out[item.get_local_id(0)] = item.get_global_id(0) / 3 + item.get_global_range(0) / 5;
@@ -73,6 +79,11 @@ KERNEL(1) void count(const int *values, int *counts, syclex::work_group_memory<i
 
 KERNEL(1) void accessors(sycl::local_accessor<int, 1> scratch) { scratch[0] = 1; }
 KERNEL(1) void picture(syclex::unsampled_image_handle image) {}
+
+syclex::device_global<int> by_queue;
+syclex::device_global<int, decltype(syclex::properties(syclex::device_image_scope))> in_image;
+KERNEL(1) void unset(int *x) { *x = by_queue.get()++; }
+KERNEL(1) void counter(int *x) { *x = ++in_image.get(); }
 
 void host(sycl::queue &queue, int *x) {
     queue.single_task([=] { *x = 1; });

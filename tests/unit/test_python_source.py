@@ -105,7 +105,7 @@ def test_only_what_is_used_of_the_callers_own_module_is_sent(rebuilt):
     [
         "def k(item):\n  from numba_dpex import (\n    kernel_api as api,\n  )\n  return api",
         "def k(item): import numba_dpex as d; import os; return d.kernel_api",
-        "if False:\n  from numba_dpex import kernel_api as api\ndef k(item: 'api.Item'): return api",
+        "if False:\n  from numba_dpex import kernel_api as api\ndef k(i: 'api.Item'): return api",
         "try:\n  import numba_dpex.absent, numba_dpex as d\nexcept ImportError:\n  d = None\n"
         "def k(item):\n  return d.kernel_api",
         "from __future__ import annotations\ndef k(\n  item: kapi.Item,\n) -> X:\n  return kapi",

@@ -42,6 +42,7 @@ _REFUSED = {
     ),
     r"\w*image\w*|sampler": "kernq passes no images. Take the pixels by pointer, and index them.",
     r"accessor|multi_ptr|annotated_ptr|annotated_arg|span": _USE_A_POINTER,
+    r"kernel_handler": "Give constants in defines=, or as template arguments.",
     r"stream": "Print with sycl::ext::oneapi::experimental::printf instead.",
     r"(?:nd_|h_)?item|group|sub_group": (
         "Leave it out, and call sycl::ext::oneapi::this_work_item::get_nd_item<N>() in the kernel."

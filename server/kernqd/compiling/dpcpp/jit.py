@@ -49,7 +49,8 @@ def compile_to_spirv(
 ) -> tuple[list[bytes] | None, str]:
     """Return the modules, or None if the source is wrong, and the log."""
     library = _library()
-    included = (_File * len(files))(*((path.encode(), t.encode()) for path, t in files.items()))
+    encoded = (_File(path.encode(), text.encode()) for path, text in files.items())
+    included = (_File * len(files))(*encoded)
     arguments = (c_char_p * len(options))(*map(str.encode, options))
     result = library.compileSYCL(
         _File(_MAIN, main.encode()),

@@ -27,6 +27,28 @@ _OPTIONS = (
 
 # The statement ends the precompiled part, which is then the same for every source.
 _PRECOMPILED = "#include <sycl/sycl.hpp>\nstatic_assert(true);\n"
+
+# A SYCL queue would link these in from a library, when it loads a kernel that uses bfloat16.
+_BFLOAT16 = """
+extern "C" inline float __devicelib_ConvertBF16ToFINTEL(const unsigned short &bits) noexcept {
+    return __builtin_bit_cast(float, static_cast<unsigned>(bits) << 16);
+}
+extern "C" inline unsigned short __devicelib_ConvertFToBF16INTEL(const float &value) noexcept {
+    unsigned bits = __builtin_bit_cast(unsigned, value);
+    if ((bits & 0x7FFFFFFF) > 0x7F800000) return bits >> 16 | 0x40;  // a NaN stays one
+    return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;  // to the nearest, and ties to even
+}
+""" + "".join(
+    f'extern "C" inline void __devicelib_Convert{way}INTELVec{lanes}'
+    f"(const {given} *in, {made} *out) noexcept {{\n"
+    f"    for (int i = 0; i < {lanes}; i++) out[i] = __devicelib_Convert{way}INTEL(in[i]);\n}}\n"
+    for way, given, made in [
+        ("BF16ToF", "unsigned short", "float"),
+        ("FToBF16", "float", "unsigned short"),
+    ]
+    for lanes in (1, 2, 3, 4, 8, 16)
+)
+
 _CONFIGURES_HEADER = re.compile(r"#\s*define\s+(?:SYCL_|_USE_MATH|NDEBUG)")
 _ANSWER = re.compile(r"undefined template '__kernq_answer<(\d+), (\d+)")
 _NOISE = re.compile(
@@ -53,7 +75,7 @@ def compile_source(source: Source, epilogue: str = "") -> Output:
     # A macro that configures the SYCL headers must be seen before they are.
     is_configured = any(map(_CONFIGURES_HEADER.search, files.values()))
     start = "static_assert(true);\n" if is_configured else _PRECOMPILED
-    main = start + "".join(f'#include "{name}"\n' for name in own) + epilogue
+    main = start + _BFLOAT16 + "".join(f'#include "{name}"\n' for name in own) + epilogue
 
     header = Path(_scratch().name, "kernels.h")
     header.write_text("")

@@ -8,12 +8,16 @@ from typing import Protocol, cast
 
 from kernqd.compiling.source import Source, Translation
 from kernqd.hardware import DeviceInfo
+from kernqd.ir import Form
 
 NAMES = ("opencl", "sycl", "python", "cuda", "spirv", "ptx")
 
 
 class Language(Protocol):
     """What each front end's module offers."""
+
+    FORM: Form
+    """What `translate` yields. SPIR-V reaches NVIDIA GPUs through `retarget`."""
 
     OPTIONS: dict[str, re.Pattern[str]]
     """The compiler options that users may pass: how to show each, and what it must match."""

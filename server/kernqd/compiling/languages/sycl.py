@@ -81,10 +81,7 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
         raise compile_failed(output.log)
 
     declared = declarations.kernels_in(output.header)
-    code = b""
-    if declared:
-        (module,) = output.modules
-        code = spirv.isolate(module, [kernel.symbol for kernel in declared])  # without lambdas
+    code = _kernels_only(output.modules, [kernel.symbol for kernel in declared])
     raw = describe(code, output.log).kernels if code else ()
     found = kernels.signatures(source, declared, raw)
     taken = {kernel.name for kernel in found}
@@ -97,3 +94,15 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
         cause = f": {_NO_HOST_CODE}" if _HOST_CODE.search(text) else "."
         raise compile_failed(output.log, f"The program has no kernel{cause}\n{_SEND_A_FUNCTION}")
     return Translation(code, tuple(found), output.log)
+
+
+def _kernels_only(modules: list[bytes], symbols: list[str]) -> bytes:
+    """Leave out lambda kernels, and the libraries that come as modules of their own."""
+    if not symbols:
+        return b""
+    for module in modules:
+        if {kernel.symbol for kernel in spirv.signatures(module)}.issuperset(symbols):
+            return spirv.isolate(module, symbols)
+    raise compile_failed(
+        "", "The compiler put these kernels in separate modules. Send ESIMD kernels on their own."
+    )

@@ -236,6 +236,7 @@ class Decoration(IntEnum):
     FUNC_PARAM_ATTR = 38
     LINKAGE_ATTRIBUTES = 41
     ALIGNMENT = 44
+    HOST_ACCESS = 6147  # as DPC++ numbers it
 
 
 class Attribute(IntEnum):

@@ -16,6 +16,10 @@ _ENQUEUES = (
     "It enqueues kernels from the device, which kernq cannot schedule. "
     "Launch them from the client instead."
 )
+_NEEDS_QUEUE = (
+    "It uses a device_global whose memory only a SYCL queue can allocate. "
+    "Give that the property device_image_scope, or pass a Buffer instead."
+)
 _NOT_STATE = frozenset({Storage.UNIFORM_CONSTANT, Storage.INPUT, Storage.WORKGROUP})
 
 
@@ -27,6 +31,11 @@ def signatures(module: Module) -> list[Signature]:
     for entry in module.entry_points:
         kernel = entry.function
         cooperative = kernel in traits.grid_barrier
+        unsupported = reader.refusal(entry)
+        if kernel in traits.enqueuing:
+            unsupported = _ENQUEUES
+        elif kernel in traits.needing_queue:
+            unsupported = _NEEDS_QUEUE
         described.append(
             Signature(
                 name=entry.symbol,
@@ -41,7 +50,7 @@ def signatures(module: Module) -> list[Signature]:
                 needs_fp16=kernel in traits.fp16,
                 cooperative=cooperative,
                 unsplittable="it synchronises the whole grid" if cooperative else "",
-                unsupported=_ENQUEUES if kernel in traits.enqueuing else reader.refusal(entry),
+                unsupported=unsupported,
             )
         )
     return described

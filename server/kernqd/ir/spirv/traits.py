@@ -16,6 +16,7 @@ from kernqd.ir.spirv.opcodes import (
     EXECUTION_MODES,
     Access,
     BuiltIn,
+    Decoration,
     Mode,
     Op,
     Scope,
@@ -83,6 +84,7 @@ class Traits:
         self.fp16 = self._spread(half_values(module))
         self.grid_barrier = self._spread(_functions_with(module, self._is_grid_barrier))
         self.enqueuing = self._spread(_functions_with(module, lambda i: i.op in DEVICE_ENQUEUE))
+        self.needing_queue = self._spread(self._set_by_queue())
 
     def uses_groups(self, entry: EntryPoint) -> bool:
         return entry.function in self._grouped or self.required_group(entry) is not None
@@ -111,6 +113,16 @@ class Traits:
 
     def _spread(self, *sources: Iterable[int]) -> set[int]:
         return graph.reach(self._dependents, set().union(*sources))
+
+    def _set_by_queue(self) -> Iterable[int]:
+        """Find each SYCL `device_global` that only points to its value."""
+        module = self._module
+        for variable in module.declared(Op.VARIABLE):
+            if module.decorations(variable.result, Decoration.HOST_ACCESS):
+                stored = module.type_of(variable.result).operands[1]
+                parts = graph.reach(self._dependencies, [stored])
+                if any(module.definitions[part].op == Op.TYPE_POINTER for part in parts):
+                    yield variable.result
 
     def _is_grid_barrier(self, instruction: Instruction) -> bool:
         return instruction.op == Op.CONTROL_BARRIER and self._module.integer(

@@ -89,7 +89,8 @@ def _lend_ufunc_types() -> None:
         id(function): [t for t in getattr(numpy, name).types if not set(t) & set("egGOmM")]
         for name, function in functions.items()
     }
-    for kind in set(map(type, functions.values())):
+    kinds: set[Any] = set(map(type, functions.values()))
+    for kind in kinds:
         kind.types = property(lambda function: list(known.get(id(function), ())))
 
 
