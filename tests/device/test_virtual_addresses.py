@@ -13,7 +13,8 @@ from kernqd.devices.interface import LocalMemory
 from kernqd.devices.virtual import Fault, Window, pack
 from kernqd.ir.addresses import MAX_STRING_BYTES, Deed
 from tests.support import conformance
-from tests.support.addresses import UNLIMITED, Job, Rig, as_bytes, padded_grid
+from tests.support.addresses import UNLIMITED, Job, Rig, as_bytes, padded_grid, translation
+from tests.support.pieces import ORIGIN, fetch
 
 BODY = np.dtype([("mass", "f4", 9), ("kind", "i2"), ("name", "S5")], align=True)
 SEEDED = settings(max_examples=25, deadline=None, derandomize=True, database=None)
@@ -342,6 +343,15 @@ def test_asynchronous_copies(job):
     equal(out, data[::2])
     fault = Job(job.rig, job.max_allocation).run("staged", [data[:-1], out], (3 * 16,), (16,))
     assert fault == Fault(Deed.READ, 0, 8 * 298, 8, (2 * 16 + 49 % 16, 0, 0))
+
+
+def test_sub_groups_keep_their_size(rig):
+    only(rig, "opencl")
+    _, plain = rig.load(translation(rig.info, "opencl"), ["sub_group_sizes"])
+    expected, out = rig.zeros(64), np.zeros(64, np.uint32)
+    plain.bind([expected], padded_grid((64,), (32,))).start(ORIGIN, (2, 1, 1), None).wait()
+    assert Job(rig).run("sub_group_sizes", [out], (64,)) is None
+    equal(out, fetch(expected, 64))
 
 
 def test_calls_through_pointers_and_the_heap(job):

@@ -48,3 +48,5 @@ kernel void staged(global const int2 *in, global int2 *out) {
     event = async_work_group_copy(out + first / 2, stage, 50, 0);
     wait_group_events(1, &event);
 }
+
+kernel void sub_group_sizes(global uint *out) { out[get_global_id(0)] = get_sub_group_size(); }
