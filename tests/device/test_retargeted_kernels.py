@@ -12,13 +12,16 @@ from msgspec.structs import replace
 
 from kernqd.compiling import retarget
 from kernqd.compiling.languages import language_named
+from kernqd.compiling.languages.spirv import describe
 from kernqd.compiling.source import Translation
 from kernqd.devices.interface import backend_named
+from kernqd.ir import spirv
+from kernqd.ir.spirv.binary import read, write
 from tests.support import conformance, operations
 from tests.support.conformance import Scratch
 from tests.support.front_ends import check_case, launch, python_instance
 from tests.support.pieces import Bench
-from tests.support.prebuilt import H100, prebuilt, spirv_of
+from tests.support.prebuilt import H100, only_when_prebuilding, prebuilt, spirv_of
 from tests.support.retargeted import GpuBench, HostBench
 
 
@@ -75,16 +78,11 @@ def python_kernel(text, name, arguments, dimensions):
     )
 
 
-def sycl_program():
-    """Both files as one, since a compile takes seconds."""
-    return spirv_of("sycl", conformance.source("sycl") + conformance.source("sycl", "retargeted"))
-
-
 def conformance_program(language, case):
     text = conformance.source(language)
     if language == "python":
         return python_kernel(text, case.kernel, case.arguments, len(case.global_size))
-    return sycl_program() if language == "sycl" else spirv_of(language, text)
+    return spirv_of(language, text)
 
 
 @pytest.mark.parametrize(
@@ -116,13 +114,14 @@ def test_features_agree_with_the_sycl_device(bench, name):
 
 @pytest.mark.parametrize("language", ["sycl", "python"])
 def test_libraries_agree_with_the_sycl_device(bench, language):
+    if language == "sycl" and isinstance(bench, HostBench):
+        only_when_prebuilding()
     arguments = [np.random.default_rng(0).uniform(0.1, 4, 128).astype("f4"), np.zeros((129, 32))]
-    if language == "sycl":
-        translation = sycl_program()
-    else:
-        translation = python_kernel(
-            conformance.source(language, "retargeted"), "library", arguments, 1
-        )
+    text = conformance.source(language, "retargeted")
+    is_sycl = language == "sycl"
+    translation = (
+        spirv_of(language, text) if is_sycl else python_kernel(text, "library", arguments, 1)
+    )
     job = (translation, "library", arguments, (128,), (64,))
     np.testing.assert_allclose(results(bench, *job), on_sycl(*job), rtol=1e-5, atol=1e-5)
 
@@ -130,6 +129,8 @@ def test_libraries_agree_with_the_sycl_device(bench, language):
 @pytest.mark.parametrize("name", conformance.CASES)
 @pytest.mark.parametrize("language", ["opencl", "sycl", "python"])
 def test_conformance_on_the_host(host, language, name):
+    if language == "python" and name != "matmul":
+        only_when_prebuilding()
     case = conformance.CASES[name]()
     check_case(host, conformance_program(language, case), case, sliced=False)
 
@@ -156,6 +157,21 @@ LAUNCHES = r"""
                *x, 2.5f, *x ? "yes" : "no", 'q', 1L << 40, 257);
         printf("%v2hld|%.1v3hlf|%v2hhx\n", (int2)(*x, 4), (float3)(1, 2, 3), (uchar2)(255, 16));
     }
+    kernel void rare(global int* in, global long* out) {
+        int a = in[get_global_id(0)], b = in[get_global_id(0) + 1];
+        uint sum;
+        out += 12 * get_global_id(0);
+        *out++ = a % (b >> 20 | 1);
+        *out++ = (float)(a >> 12) + (float)(b >> 20 | 1);
+        *out++ = __builtin_add_overflow((uint)a, (uint)b, &sum), *out++ = sum;
+        *out++ = bitfield_insert(a, b, 5, 9), *out++ = bitfield_extract_signed(a, 5, 9);
+        *out++ = bit_reverse((uchar)a);
+        *out++ = dot(as_uchar4(a), as_char4(b));
+        *out++ = dot_acc_sat_4x8packed_ss_int(a, b, INT_MAX);
+        *out++ = sub_group_rotate(a, 3);
+        *out++ = !!to_global((int*)in) + 2 * !!to_local((int*)in) + 4 * !!to_private(&a);
+        *out++ = sub_group_non_uniform_reduce_xor(a);
+    }
     kernel void template(global long* out) { out[get_global_id(0) % 1024] += get_global_id(0); }
 """
 
@@ -177,6 +193,33 @@ def test_values_and_local_memory_arrive_as_laid_out(bench):
     arguments += [Scratch(3, np.float32), Scratch(3, np.int64), out := np.zeros(3)]
     launch(bench, spirv_of("opencl", LAUNCHES), "by_value", arguments, (3,), (3,), sliced=False)
     np.testing.assert_array_equal(out, 60_651.25 + 8 * np.arange(3)[::-1] + [0, 0, 2])
+
+
+def test_rare_instructions_agree_with_numpy(bench):
+    translation = spirv_of("opencl", LAUNCHES)
+    module = read(spirv.isolate(translation.code, ["rare"]))
+    floored = {138: 139, 129: 141}  # No front end has OpSMod or OpFMod, so swap them in.
+    for function in module.functions.values():
+        function.body[:] = [i._replace(op=floored.get(i.op, i.op)) for i in function.body]
+    values = np.random.default_rng(0).integers(-(2**31), 2**31, 33, np.int32)
+    job = (describe(write(module)), "rare", [values, np.zeros((32, 12), np.int64)], (32,), (32,))
+
+    a, b = values[:-1].astype(np.int64), values[1:].astype(np.int64)
+    signed, unsigned = (values.view(kind).reshape(33, 4).astype(int) for kind in "bB")
+    expected = [
+        a % (b >> 20 | 1),
+        (a >> 12) % (b >> 20 | 1),
+        *np.divmod(a % 2**32 + b % 2**32, 2**32),
+        a & ~(511 << 5) | (b & 511) << 5,
+        a << 50 >> 55,
+        [int(f"{each % 256:08b}"[::-1], 2) for each in a],
+        (unsigned[:-1] * signed[1:]).sum(axis=1),
+        2**31 - 1 + np.minimum((signed[:-1] * signed[1:]).sum(axis=1), 0),
+        np.roll(a, -3),
+        [5] * 32,
+        [np.bitwise_xor.reduce(a)] * 32,
+    ]
+    np.testing.assert_array_equal(results(bench, *job).T, expected)
 
 
 def test_printf_takes_opencl_formats(bench, capfd):

@@ -112,6 +112,11 @@ template <class... T> bool launch(void (*entry)(T...), Dim* sizes, void** argume
 #define __threadfence() void()
 #define __threadfence_block() void()
 
+static bool within(void* at, void* start, Bits size) { return Bits((char*)at - (char*)start) < size; }
+#define __isLocal(at) within(at, fibres, sizeof fibres)
+#define __isShared(at) within(at, kernq::dynamic_local, sizeof kernq::dynamic_local)
+#define __isGlobal(at) !(__isLocal(at) || __isShared(at))
+
 #define ATOMIC(name, next) \
     template <class T> T atomic##name(T* at, T x) { T old = *at; *at = next; return old; }
 ATOMIC(Add, old + x) ATOMIC(Exch, x) ATOMIC(Min, std::min(old, x)) ATOMIC(Max, std::max(old, x))

@@ -1,9 +1,10 @@
 """Carries what needs Intel's compilers to a GPU machine that has none, in the folder .prebuilt.
 
-Run the tests where the compilers are, copy the folder, and run them again beside the GPU.
+Run the tests with PREBUILD=1 where the compilers are, copy the folder, and run them by the GPU.
 """
 
 import hashlib
+import os
 from pathlib import Path
 
 import msgspec
@@ -39,6 +40,11 @@ H100 = DeviceInfo(
 )
 
 _made_in_this_run = set()
+
+
+def only_when_prebuilding():
+    if not os.environ.get("PREBUILD"):
+        pytest.skip("slow to compile: set PREBUILD=1")
 
 
 def prebuilt(key, kind, check, make):

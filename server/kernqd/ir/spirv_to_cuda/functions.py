@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Container, Iterator
 
 from kernqd.ir import UntranslatableError
 from kernqd.ir.spirv import graph
@@ -111,13 +111,33 @@ class Functions:
                 for value, source in zip(i.operands[::2], i.operands[1::2], strict=True):
                     handovers[source].append(f"in{i.result} = {values[value]};")
         places = self._meetings(function.header.result, blocks)
-        for label, (*instructions, terminator) in blocks.items():
-            yield f"b{label}:;"
+
+        def text(label: int, inline: Container[int]) -> Iterator[str]:
+            def jump(target: int) -> str:
+                place = places.on_edges.get((label, target))
+                meeting = "" if place is None else f"meet(all, {place}); "
+                go = " ".join(text(target, ())) if target in inline else f"goto b{target};"
+                return f"{{ {meeting}{go} }}"
+
+            *instructions, terminator = blocks[label]
             if label in places.at_blocks:
                 yield f"lanes = meet(all, {places.at_blocks[label]});"
             yield from map(self._statement, instructions)
             yield from handovers[label]
-            yield self._leave(label, terminator, places)
+            if terminator.op not in BRANCHES and places.at_blocks:
+                yield "meet(all, ~0u);"
+            yield self._leave(terminator, jump)
+
+        # Such a block ends a `&&` or a `||`. NVRTC would keep its truth in a byte and test it
+        # again, and then fail to tidy the loop that it controls, so each jump to it gets a copy.
+        junctions = {
+            label
+            for label, (first, *rest) in blocks.items()
+            if [first.op, *(i.op for i in rest)] == [Op.PHI, Op.BRANCH_CONDITIONAL]
+        }
+        for label in blocks:
+            yield f"b{label}:;"
+            yield from text(label, junctions)
 
     def _meetings(self, function: int, blocks: dict[int, list[Instruction]]) -> Meetings:
         if function not in self._non_uniform:
@@ -134,19 +154,12 @@ class Functions:
         ]
         return meetings(flow, next(iter(blocks)), collective)
 
-    def _leave(self, label: int, terminator: Instruction, places: Meetings) -> str:
+    def _leave(self, terminator: Instruction, jump: Callable[[int], str]) -> str:
         values, (op, operands, _, _) = self._values, terminator
-
-        def jump(target: int) -> str:
-            if (place := places.on_edges.get((label, target))) is None:
-                return f"goto b{target};"
-            return f"{{ meet(all, {place}); goto b{target}; }}"
-
         if op == Op.UNREACHABLE:
             return "__trap();"
         if op not in BRANCHES:
-            last_meeting = "meet(all, ~0u); " if places.at_blocks else ""
-            return f"{last_meeting}return {values[operands[0]] if operands else ''};"
+            return f"return {values[operands[0]] if operands else ''};"
         if op == Op.BRANCH:
             return jump(operands[0])
         if op == Op.BRANCH_CONDITIONAL:

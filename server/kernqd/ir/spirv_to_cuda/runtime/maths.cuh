@@ -68,7 +68,8 @@ inline double whole_root(double x, int n) {
     if (n == 0 || (x < 0 && n % 2 == 0)) return not_a_number();
     double exponent = 1.0 / n, root = pow(fabs(x), exponent);
     // The exponent was rounded, and a large logarithm magnifies that.
-    if (root != 0 && is_finite(root)) root += root * (fma(-exponent, double(n), 1.0) / n * log(fabs(x)));
+    double lost = fma(-exponent, double(n), 1.0) / n;
+    if (root != 0 && is_finite(root)) root += root * (lost * log(fabs(x)));
     return n % 2 ? copysign(root, x) : root;
 }
 
