@@ -118,7 +118,7 @@ class Client:
 
     def job(self, id: str) -> Job:
         """Find one of your jobs, running or past. If detached, its report has its `arrays`."""
-        follower = JobFollower(self._link, id, Delivery(self._mover, ()), None)
+        follower = JobFollower(self._link, id, Delivery(self._mover, (), detached=True), None)
         known = self._link.follow(id, follower, ClientMessage(watch=[id]), self._link.ensure_open())
         job = Job(cast(JobFollower, known), "job", self)
         job._await_first_event()
@@ -190,7 +190,7 @@ class Client:
         writer.write(steps)
         _check_size(request.ByteSize(), "The list of steps")
         follower = JobFollower(
-            self._link, request.id, Delivery(self._mover, writer.arrays.all), request
+            self._link, request.id, Delivery(self._mover, writer.arrays.all, detach), request
         )
         # Until the daemon has the job, the steps keep its programs and buffers from being dropped.
         follower.keep_alive = (self, steps)

@@ -19,8 +19,8 @@ from kernq.v1 import job_pb2
 
 
 class Delivery:
-    def __init__(self, mover: Mover, arrays: Sequence[JobArray]) -> None:
-        self._mover, self._arrays = mover, arrays
+    def __init__(self, mover: Mover, arrays: Sequence[JobArray], detached: bool) -> None:
+        self._mover, self._arrays, self._detached = mover, arrays, detached
         self._snapshots: dict[int, HostArray] = {}
         self._writing = threading.Lock()
         self._shut = False
@@ -34,7 +34,7 @@ class Delivery:
     def upload(self, client_id: str, parts: Iterable[job_pb2.Part]) -> None:
         for part in parts:
             source = self._snapshots.pop(part.array, self._arrays[part.array].host)
-            self._mover.write(_span(client_id, part), source, part.array_offset)
+            self._mover.write(self._span(client_id, part), source, part.array_offset)
 
     def download(self, client_id: str, parts: Iterable[job_pb2.Part]) -> None:
         for part in parts:
@@ -42,7 +42,7 @@ class Delivery:
             def sink(at: int, data: bytes | Bytes, part: job_pb2.Part = part) -> None:
                 self._take(self._arrays[part.array], part.array_offset + at, data)
 
-            self._mover.read(_span(client_id, part), sink)
+            self._mover.read(self._span(client_id, part), sink)
 
     def finish(self, client_id: str, finished: job_pb2.JobEvent.Finished) -> None:
         """Take the results. Read-only arrays go first: if one has changed, nothing is written."""
@@ -66,7 +66,7 @@ class Delivery:
                 result = self._arrays[part.array].host.array
             else:
                 result = np.empty(tuple(array.layout.shape), _dtype(array))
-                self._mover.read(_span(client_id, part), HostArray(result, array.name).put)
+                self._mover.read(self._span(client_id, part), HostArray(result, array.name).put)
             results[array.name if array.name not in results else f"{array.name}.{part.array}"] = (
                 result
             )
@@ -105,9 +105,8 @@ class Delivery:
             array.host.put(offset, data)
             array.written.append((offset, offset + len(data)))
 
-
-def _span(client_id: str, part: job_pb2.Part) -> Span:
-    return Span(client_id, part.buffer_id, part.buffer_offset, part.size)
+    def _span(self, client_id: str, part: job_pb2.Part) -> Span:
+        return Span(client_id, part.buffer_id, part.buffer_offset, part.size, not self._detached)
 
 
 def _rows(array: JobArray) -> list[list[int]]:

@@ -6,7 +6,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 from kernq.errors import invalid
 from kernq.v1.program_pb2 import CompileRequest
@@ -57,7 +57,7 @@ def compile_request(
         if isinstance(source, str):
             request.text = source
         else:
-            request.binary = bytes(memoryview(cast(bytes, source)))
+            request.binary = bytes(memoryview(source))
     except (TypeError, ValueError) as error:
         raise invalid(
             "The source must be text, bytes, a path or a function, and the language, names, "

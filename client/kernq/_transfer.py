@@ -8,7 +8,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -34,6 +34,7 @@ class Span:
     buffer_id: str
     offset: int
     size: int
+    on_device: bool = True  # and not on the daemon's disk
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Mover:
 
         def attempt() -> None:
             nonlocal done
-            rest = Span(span.client_id, span.buffer_id, span.offset + done, span.size - done)
+            rest = replace(span, offset=span.offset + done, size=span.size - done)
             with self._window(rest) as window:
                 lots = self._read_shared(rest, window) if window else self._read_stream(rest)
                 for data in lots:
@@ -139,7 +140,7 @@ class Mover:
     def _window(self, span: Span) -> Iterator[_Window | None]:
         """Lend a window if there is one. A wait for one could hold up the job that it waits for."""
         window = None
-        if self._sharing and span.size >= _WORTH_A_WINDOW:
+        if self._sharing and span.on_device and span.size >= _WORTH_A_WINDOW:
             with self._lock:
                 self._idle = [idle for idle in self._idle if idle.client_id == span.client_id]
                 window = self._idle.pop() if self._idle else self._open_window(span.client_id)

@@ -50,7 +50,7 @@ def names(value: object) -> tuple[str, ...]:
     items = value if isinstance(value, list | tuple) else [value]
     if not items or not all(isinstance(item, str) and item for item in items):
         raise ValueError("it must be a text, or a list of texts")
-    return tuple(items)
+    return tuple(map(str, items))
 
 
 def seconds(value: object) -> float:

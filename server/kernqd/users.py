@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import hmac
 import os
 import pwd
 import secrets
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
 from typing import NamedTuple
@@ -14,6 +15,7 @@ from typing import NamedTuple
 import structlog
 
 from kernq.errors import Error, Reason
+from kernqd import limits
 from kernqd.scheduling.rate import TokenBucket
 from kernqd.settings import Quotas, Settings, SettingsError
 from kernqd.state.accounts import Account, Accounts, token_hash, uid_key
@@ -35,6 +37,15 @@ class User:
     clients: int = 0
     calls: int = 0
     _requests: TokenBucket = field(default_factory=TokenBucket)
+
+    @contextlib.contextmanager
+    def holding(self, size: int) -> Iterator[None]:
+        limits.HELD_BYTES.check(self.held_bytes + size)
+        self.held_bytes += size
+        try:
+            yield
+        finally:
+            self.held_bytes -= size
 
     def count_request(self) -> None:
         rate = self.quotas.request_rate
@@ -82,11 +93,17 @@ class Users:
             log.error("users not reloaded", why=str(error))
         self.on_change(before - {account.key for account in self._accounts.values()})
 
+    def present(self) -> list[User]:
+        """Those who have been seen, but for any whose name has since passed to another."""
+        return list({user.name: user for user in self.known.values()}.values())
+
     def identify(self, credential: Credential) -> User:
         token = credential.token
         if token.startswith(_LOCAL_PREFIX) and credential.on_unix_socket:
             uid = token.split(".")[1][:10]
-            if uid.isdecimal() and hmac.compare_digest(token.encode(), self.local_token(int(uid)).encode()):
+            if uid.isdecimal() and hmac.compare_digest(
+                token.encode(), self.local_token(int(uid)).encode()
+            ):
                 return self._local(int(uid))
         elif token:
             if user := self._by_token.get(token_hash(token)):
@@ -124,7 +141,9 @@ class Users:
         except KeyError:
             name = str(uid)
         # An account that once had this uid keeps what it stored.
-        user = self._by_uid[uid] = self._user(uid_key(uid) + "-local" * taken, f"{name}@local", admin)
+        user = self._by_uid[uid] = self._user(
+            uid_key(uid) + "-local" * taken, f"{name}@local", admin
+        )
         return user
 
     def _user(self, key: str, name: str, admin: bool) -> User:
@@ -138,7 +157,9 @@ class Users:
         quotas = {a.key: self._settings.quotas(a.quotas) for a in accounts.values()}
         self._accounts, self._by_token, self._by_uid = accounts, {}, {}
         for name, account in accounts.items():
-            user = self._by_token[account.token_sha256] = self._user(account.key, name, account.admin)
+            user = self._by_token[account.token_sha256] = self._user(
+                account.key, name, account.admin
+            )
             if account.uid is not None:
                 self._by_uid[account.uid] = user
         for key, user in self.known.items():

@@ -6,7 +6,7 @@ import os
 
 import structlog
 
-from kernqd import sandbox
+from kernqd import sandbox, toolchains
 from kernqd.sandbox import Confinement
 from kernqd.settings import Settings, SettingsError
 
@@ -21,7 +21,9 @@ class Confiner:
     def __init__(self, settings: Settings) -> None:
         """Raise `SettingsError` if a sandbox is required and this host has none."""
         self._settings = settings
-        problems = ["The setting sandbox is off."] if settings.sandbox == "off" else sandbox.problems()
+        problems = (
+            ["The setting sandbox is off."] if settings.sandbox == "off" else sandbox.problems()
+        )
         if problems and settings.sandbox == "required":
             raise SettingsError(
                 "\n".join(
@@ -38,13 +40,13 @@ class Confiner:
         self._on = not problems
         # The runtimes start a few threads for each core.
         self._tasks = 256 + 8 * (os.cpu_count() or 1)
-        os.environ["KERNQ_TOOLCHAINS"] = str(settings.toolchain_dir)
+        os.environ[toolchains.VARIABLE] = str(settings.toolchain_dir)
 
     def compiler(self) -> Confinement | None:
         if not self._on:
             return None
         return Confinement(
-            readable=(str(self._settings.toolchain_dir),),
+            readable=tuple(map(str, toolchains.readable_paths(self._settings.toolchain_dir))),
             hidden=self._secrets(),
             backends=BACKENDS,
             may_spawn=True,
@@ -62,4 +64,6 @@ class Confiner:
 
     def _secrets(self) -> tuple[str, ...]:
         settings = self._settings
-        return tuple(str(p) for p in (settings.state_dir, settings.cache_dir, settings.tls_key) if p)
+        return tuple(
+            str(p) for p in (settings.state_dir, settings.cache_dir, settings.tls_key) if p
+        )

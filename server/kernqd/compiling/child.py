@@ -56,6 +56,8 @@ def translate(request: Translate, begun: Callable[[], None]) -> Translated:
     passes = passes_for(language.FORM)
     begun()
     translation = language.translate(request.source, request.device)
+    if translation.code and language.FORM is not request.device.form:
+        translation = retarget.adapt(translation)
     stateful = bool(translation.code) and passes.has_state(translation.code)
     return Translated(translation, language.FORM, stateful)
 

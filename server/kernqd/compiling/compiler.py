@@ -17,6 +17,7 @@ from msgspec import MsgspecError, Struct, msgpack, structs
 
 import kernqd
 from kernq.errors import Error, Reason
+from kernqd import toolchains
 from kernqd.children.confiner import Confiner
 from kernqd.children.wire import Failed
 from kernqd.compiling.cache import DiskCache
@@ -54,6 +55,7 @@ class Compiler:
         self._cache = DiskCache(settings.cache_dir)
         self._pool = CompilerPool(settings.compile_slots, confiner.compiler)
         self._flights: dict[tuple[str, str], _Flight] = {}
+        self._hopeless: set[tuple[str, str]] = set()
         self._own_version = _own_version()
 
     @property
@@ -69,6 +71,20 @@ class Compiler:
                 self._pool.dismiss(process)
                 raise
         return probed.devices
+
+    async def look_again(self, device: Found, language: str) -> Found:
+        """Take notice of a toolchain that has been installed since the device was found."""
+        name = (device.info.id, language)
+        if language in device.compilers or language not in toolchains.NAMES:
+            return device
+        if name in self._hopeless or not toolchains.locate(language, self._settings.toolchain_dir):
+            return device
+        self._pool.dismiss_idle()  # Their sandboxes may not let them see it.
+        found = await self.probe(device.info.backend)
+        fresh = next((other for other in found if other.info.id == device.info.id), device)
+        if language not in fresh.compilers:
+            self._hopeless.add(name)
+        return fresh
 
     def key(self, source: Source, device: Found) -> str:
         """Name all that decides the machine code. Two cards of one model get the same key."""

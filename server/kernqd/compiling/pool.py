@@ -52,6 +52,10 @@ class CompilerPool:
             self._remove(idle)
         process.child.kill("it was no longer needed")
 
+    def dismiss_idle(self) -> None:
+        for idle in list(self._idle):
+            self.dismiss(idle.process)
+
     async def close(self) -> None:
         living = [process for process in self._living if process.child.pid]
         for process in living:

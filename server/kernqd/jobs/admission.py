@@ -3,77 +3,164 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from kernq.errors import Error
+from kernq._units import show_size
+from kernq.errors import Error, Reason, at_step, invalid
 from kernqd.ir.signature import Signature
 from kernqd.jobs.buffers import Buffer
 from kernqd.jobs.holdings import Holdings
 from kernqd.jobs.programs import Program
-from kernqd.planning.arguments import bind_arguments, name_argument
+from kernqd.planning import plan
+from kernqd.planning.arguments import bind_arguments, name_argument, view_of, visible
 from kernqd.planning.geometry import check_features
-from kernqd.planning.plan import Bound
-from kernqd.planning.request import JobRequest, Launch, Slot
-from kernqd.scheduling.memory import Claim
-from kernqd.workers.device import SharedDevice
+from kernqd.planning.request import Argument, Copy, Fill, JobRequest, Launch, Region, Table
 
 Item = TypeVar("Item")
 
-_STEPS_AT_A_TIME = 64
+_STEPS_AT_A_TIME = 128
+
+
+@dataclass(slots=True)
+class Entry:
+    """A kernel of the job, built for real addresses or for virtual ones."""
+
+    program: Program
+    kernel: Signature
+    virtual: bool
 
 
 @dataclass(slots=True)
 class BoundLaunch:
     launch: Launch
-    kernel: int  # an index into `Admitted.kernels`
-    arguments: tuple[Bound, ...]
+    entry: int
+    arguments: tuple[plan.Bound, ...]
+    tiled: tuple[int, ...]  # slots
 
 
-@dataclass(slots=True)
-class Admitted:
-    device: SharedDevice
-    kernels: list[tuple[Program, Signature]]
-    steps: list[BoundLaunch]
-    buffers: list[Buffer]
-    written: set[int]  # the slots that a kernel may write
-    claim: Claim
+class Admission:
+    def __init__(self, request: JobRequest, holdings: Holdings) -> None:
+        self.request, self.user = request, holdings.user
+        self.buffers: list[Buffer] = [holdings.buffer(id) for id in request.buffer_ids]
+        ids = {step.program_id for step in request.steps if isinstance(step, Launch)}
+        self.programs = {id: holdings.program(id) for id in ids}
+        self.device = holdings.place(self.programs.values(), self.buffers)
+        self.entries: list[Entry] = []
+        self.steps: list[BoundLaunch | plan.Fill | plan.Copy] = []
+        self.written: set[int] = set()
+        """The slots that a step may write."""
+        self.size = sum(array.layout.size for array in request.arrays if not array.tiled)
+        sizes = [array.layout.size for array in request.arrays]
+        self._sizes = sizes = sizes + [buffer.layout.size for buffer in self.buffers]
+        self._split = {slot for slot, size in enumerate(sizes) if self.device.must_split(size)}
+        self._tiled = {slot for slot, array in enumerate(request.arrays) if array.tiled}
+        self._tiled_before: set[int] = set()
+        self._indices: dict[tuple[str, str, bool], int] = {}
 
-    def describe(self, step: int) -> str:
-        return self.kernels[self.steps[step].kernel][1].name
-
-
-async def admit(request: JobRequest, holdings: Holdings) -> Admitted:
-    buffers = [holdings.buffer(id) for id in request.buffer_ids]
-    programs = {id: holdings.program(id) for id in {step.program_id for step in request.steps}}
-    device = holdings.place(programs.values(), buffers)
-    layouts = [array.layout for array in request.arrays] + [buffer.layout for buffer in buffers]
-    claim = device.claim(holdings.user, sum(a.layout.size for a in request.arrays), lasting=False)
-
-    admitted = Admitted(device, [], [], buffers, set(), claim)
-    indices: dict[tuple[str, str], int] = {}
-    async for number, launch in in_batches(request.steps):
+    async def check(self) -> None:
+        steps = self.request.steps
+        async for number, step in in_batches(steps):
+            try:
+                self.steps.append(
+                    self._launch(step) if isinstance(step, Launch) else self._move(step)
+                )
+            except Error as error:
+                raise at_step(error, number, len(steps)) from None
+        if self._tiled != self._tiled_before:
+            raise invalid("A tiled array must be an argument of a launch.")
         try:
-            name = (launch.program_id, launch.kernel)
-            if name not in indices:
-                program = programs[launch.program_id]
-                kernel = program.kernel(launch.kernel, device)
-                check_features(kernel, device.info)
-                indices[name] = len(admitted.kernels)
-                admitted.kernels.append((program, kernel))
-            kernel = admitted.kernels[indices[name]][1]
-            bound = bind_arguments(kernel, launch.arguments, layouts)
-            for position, argument in enumerate(launch.arguments):
-                if isinstance(argument, Slot):
-                    if (size := layouts[argument.index].size) > device.max_allocation:
-                        device.check_allocation(name_argument(kernel, position), size)
-                    if kernel.parameters[position].writable or argument.clear:
-                        admitted.written.add(argument.index)
-            admitted.steps.append(BoundLaunch(launch, indices[name], bound))
+            self.device.claim(self.user, self.size, lasting=False)
         except Error as error:
-            raise at_step(error, number, len(request.steps)) from None
-    return admitted
+            raise self._too_large(error) from None
+        for program in self.programs.values():
+            entries = [entry for entry in self.entries if entry.program is program]
+            if program.stateful:
+                virtual = program.settle_addressing(any(entry.virtual for entry in entries))
+                for entry in entries:
+                    entry.virtual = virtual
+
+    def notes(self) -> list[str]:
+        sizes, most = self._sizes, self.device.max_allocation
+        large = [size for slot, size in enumerate(sizes) if size > most and slot not in self._tiled]
+        if not large:
+            return []
+        return [
+            f"An array of {show_size(max(large))} was split over several allocations, because "
+            f"max_allocation is {show_size(most)}."
+        ]
+
+    def _launch(self, launch: Launch) -> BoundLaunch:
+        program = self.programs[launch.program_id]
+        kernel = program.kernel(launch.kernel, self.device)
+        bound = bind_arguments(kernel, launch.arguments)
+        slots = set()
+        for parameter, argument in zip(visible(kernel), launch.arguments, strict=True):
+            for region in _regions(argument):
+                slots.add(region.slot)
+                if parameter.writable or region is not argument:
+                    self.written.add(region.slot)
+        tiled = slots & self._tiled
+        if tiled & self._tiled_before:
+            raise invalid("A tiled array may belong to one launch only.")
+        self._tiled_before |= tiled
+        virtual = program.checked or launch.checked or bool(tiled or slots & self._split)
+        name = (launch.program_id, launch.kernel, virtual)
+        if name not in self._indices:
+            check_features(kernel, self.device.info)
+            self._indices[name] = len(self.entries)
+            self.entries.append(Entry(program, kernel, virtual))
+        return BoundLaunch(launch, self._indices[name], bound, tuple(sorted(tiled)))
+
+    def _move(self, step: Fill | Copy) -> plan.Fill | plan.Copy:
+        target = view_of(step.target)
+        source = view_of(step.source) if isinstance(step, Copy) else target
+        if {source.slot, target.slot} & self._tiled:
+            raise invalid("Only a launch can take a tiled array.")
+        self.written.add(target.slot)
+        if isinstance(step, Fill):
+            if len(step.value) != step.target.layout.item_size:
+                raise invalid("The value to fill with must be one element.")
+            return plan.Fill(target, step.value)
+        if source.size != target.size:
+            raise invalid(
+                f"A copy's source has the shape {step.source.layout.shape}, and its target has "
+                f"{step.target.layout.shape}. They must be of one size."
+            )
+        if source.slot == target.slot and abs(source.offset - target.offset) < source.size:
+            raise invalid("A copy's source and target overlap. Go by way of another buffer.")
+        return plan.Copy(source, target)
+
+    def _too_large(self, error: Error) -> Error:
+        """Name the largest array, and the way out."""
+        arrays, named = self.request.arrays, {}
+        for step in self.steps:
+            if isinstance(step, BoundLaunch):
+                for position, argument in enumerate(step.launch.arguments):
+                    for region in _regions(argument):
+                        if region.slot < len(arrays) and region.slot not in self._tiled:
+                            named[region.slot] = (self.entries[step.entry].kernel, position)
+        if not named:
+            return error
+        slot = max(named, key=lambda slot: arrays[slot].layout.size)
+        (kernel, position), size = named[slot], arrays[slot].layout.size
+        return Error(
+            Reason.MEMORY_LIMIT,
+            f"{name_argument(kernel, position)} has {show_size(size)}. {error.message}\n"
+            "Wrap it in kernq.In(a, tiled=True) or kernq.Out(a, tiled=True), and it will stream "
+            "through the device by rows.",
+            **error.details,
+            argument=visible(kernel)[position].name or position,
+            size=size,
+        )
+
+
+def _regions(argument: Argument) -> Iterator[Region]:
+    if isinstance(argument, Region):
+        yield argument
+    elif isinstance(argument, Table):
+        yield from argument.rows
 
 
 async def in_batches(steps: Sequence[Item]) -> AsyncIterator[tuple[int, Item]]:
@@ -82,11 +169,3 @@ async def in_batches(steps: Sequence[Item]) -> AsyncIterator[tuple[int, Item]]:
         if number % _STEPS_AT_A_TIME == _STEPS_AT_A_TIME - 1:
             await asyncio.sleep(0)
         yield number, step
-
-
-def at_step(error: Error, step: int, steps: int) -> Error:
-    """Have an error name its step, if the job has several."""
-    if steps < 2:
-        return error
-    details = error.details | {"step": step}
-    return Error(error.reason, f"In step {step} (of {steps}): {error.message}", **details)

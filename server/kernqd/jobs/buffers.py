@@ -1,83 +1,90 @@
-"""Device memory that outlives a launch, and the order in which jobs get at it."""
+"""Device memory that outlives a launch."""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator
-from dataclasses import dataclass, field
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 
-from kernq.errors import Error, Reason
+from kernq.errors import Error, Reason, invalid
+from kernqd.jobs.order import Access
 from kernqd.planning.request import Layout
 from kernqd.scheduling.memory import Claim
 from kernqd.users import User
 from kernqd.workers.device import SharedDevice
+from kernqd.workers.windows import Window
 from kernqd.workers.worker import Worker
-
-
-@dataclass(eq=False, slots=True)
-class Access:
-    """A job's or a copy's use of a buffer. It comes after the earlier ones that it could upset."""
-
-    buffer: Buffer
-    writes: bool
-    after: list[Access]
-    ended: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def wait(self) -> None:
-        while self.after:
-            await self.after[-1].ended.wait()
-            self.after.pop()
 
 
 class Buffer:
     def __init__(
-        self, device: SharedDevice, worker: Worker, handle: int, layout: Layout, claim: Claim | None
+        self,
+        device: SharedDevice,
+        worker: Worker,
+        handle: int,
+        layout: Layout,
+        claim: Claim | None = None,
     ) -> None:
-        """A job's array has no `claim`: the job holds one for all its arrays."""
+        """A job's array has no `claim`, since the job holds one for all. Nor has a variable."""
         self.device, self.worker, self.handle, self.layout = device, worker, handle, layout
         self.touched = time.monotonic()
+        self.line: list[Access] = []
+        self.on_free: Callable[[], None] = lambda: None
+        self.is_variable = False
+        self.uses = 0
         self._claim = claim
-        self._accesses: list[Access] = []
-        self._dropped = False
+        self._gone: tuple[Reason, str] | None = None
         if claim:
             worker.when_dead(self._give_back)
 
     @classmethod
     async def create(cls, user: User, device: SharedDevice, layout: Layout) -> Buffer:
         claim = device.claim(user, layout.size, lasting=True)
-        device.check_allocation("The buffer", layout.size)
         try:
-            await device.reserve(claim)
-            worker = (await device.seat(user)).worker
-            return cls(device, worker, await worker.memory.allocate(layout.size), layout, claim)
+            with device.visit(user):
+                await device.seat(user)  # Its context counts first.
+                await device.memory.reserve(claim := device.claim(user, layout.size, lasting=True))
+                worker = (await device.seat(user)).worker
+                return cls(device, worker, await worker.memory.allocate(layout.size), layout, claim)
         except BaseException:
-            device.give_back(claim)
+            device.memory.give_back(claim)
             raise
 
     def check_alive(self) -> None:
-        if self._dropped and not self._accesses:
-            raise Error(Reason.NOT_FOUND, "The buffer has been freed.")
+        if self._gone and not self.uses:
+            raise Error(*self._gone)
         if not self.worker.alive:
             raise self.worker.lost()
 
-    def open(self, writes: bool) -> Access:
+    @contextlib.contextmanager
+    def hold(self) -> Iterator[None]:
+        """Keep the memory from being freed."""
         self.check_alive()
-        access = Access(self, writes, [a for a in self._accesses if writes or a.writes])
-        self._accesses.append(access)
-        return access
+        self.uses += 1
+        try:
+            yield
+        finally:
+            self.uses -= 1
+            self.touched = time.monotonic()
+            self._free_if_unused()
 
-    def close(self, access: Access) -> None:
-        self._accesses.remove(access)
-        access.ended.set()
-        access.after.clear()
-        self._free_if_unused()
+    @contextlib.asynccontextmanager
+    async def _turn(self, writes: bool) -> AsyncIterator[None]:
+        with self.hold():
+            access = Access(self.line, writes)
+            try:
+                await access.wait()
+                self.check_alive()
+                yield
+            finally:
+                access.end()
 
-    def drop(self) -> None:
+    def drop(
+        self, reason: Reason = Reason.NOT_FOUND, why: str = "The buffer has been freed."
+    ) -> None:
         """Free the memory once nothing uses it."""
-        if not self._dropped:
-            self._dropped = True
+        if not self._gone:
+            self._gone = (reason, why)
             if self._claim:
                 self.device.ledger.fade(self._claim)
             self._free_if_unused()
@@ -100,30 +107,30 @@ class Buffer:
                 self.touched = time.monotonic()
                 yield chunk
 
-    @contextlib.asynccontextmanager
-    async def _turn(self, writes: bool) -> AsyncIterator[None]:
-        access = self.open(writes)
-        try:
-            await access.wait()
-            self.check_alive()
-            yield
-        finally:
-            self.close(access)
+    async def copy_window(
+        self, offset: int, size: int, window: Window, start: int, to_device: bool
+    ) -> None:
+        self._check_span(offset, size)
+        async with self._turn(writes=to_device):
+            window.check(start, size)
+            await self.worker.memory.copy_window(
+                self.handle, offset, size, window, start, to_device
+            )
 
     def _check_span(self, offset: int, size: int) -> None:
         self.touched = time.monotonic()
         if offset + size > self.layout.size:
-            raise Error(
-                Reason.INVALID_ARGUMENT,
-                f"Bytes {offset} to {offset + size} lie outside a buffer of {self.layout.size}.",
+            raise invalid(
+                f"Bytes {offset} to {offset + size} lie outside a buffer of {self.layout.size}."
             )
 
     def _free_if_unused(self) -> None:
-        if self._dropped and not self._accesses:
+        if self._gone and not self.uses:
             self.worker.memory.free(self.handle).add_done_callback(lambda _: self._give_back())
+            self.on_free()
 
     def _give_back(self) -> None:
         if self._claim:
             self.worker.forget(self._give_back)
-            self.device.give_back(self._claim)
+            self.device.memory.give_back(self._claim)
             self._claim = None

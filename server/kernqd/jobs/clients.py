@@ -4,17 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import secrets
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Protocol
 
-from kernq._protocol import RESUME_SECONDS
-from kernq.errors import Error, Reason
+from kernq._protocol import MAX_WINDOWS, RESUME_SECONDS
+from kernq.errors import Error, Reason, invalid
+from kernqd import limits
 from kernqd.jobs.holdings import Holdings
 from kernqd.jobs.job import Job
-from kernqd.users import User
+from kernqd.users import Credential, User
 from kernqd.workers.device import SharedDevice
-
-_MAX_UNRELEASED_JOBS = 4096
+from kernqd.workers.windows import Window
 
 
 class Stream(Protocol):
@@ -28,10 +28,14 @@ class Stream(Protocol):
 
 
 class Client(Holdings):
-    def __init__(self, registry: Clients, user: User, devices: Sequence[SharedDevice]) -> None:
+    def __init__(
+        self, registry: Clients, user: User, credential: Credential, devices: Sequence[SharedDevice]
+    ) -> None:
         super().__init__(user, devices)
-        self.id = secrets.token_hex(16)
+        self.id, self.credential = secrets.token_hex(16), credential
         self.jobs: dict[str, Job] = {}
+        """Those that it has submitted or watches, until it releases them."""
+        self.windows: dict[int, Window] = {}
         self.closed = False
         self._registry = registry
         self._stream: Stream | None = None
@@ -52,21 +56,31 @@ class Client(Holdings):
             if not self.closed:
                 self._expiry = asyncio.get_running_loop().call_later(RESUME_SECONDS, self.close)
 
-    def add_job(self, id: str) -> Job | None:
-        """Return a new job, or None if this one has been sent before."""
-        if id in self.jobs:
-            return None
-        if len(self.jobs) - self.user.unfinished_jobs >= _MAX_UNRELEASED_JOBS:
-            raise Error(Reason.QUEUE_FULL, "Too many ended jobs have not been released.")
-        job = self.jobs[id] = Job(id, self, self._on_event)
-        return job
+    def follow(self, job: Job) -> None:
+        if self.closed:
+            self._let_go(job, None)
+        elif self.jobs.setdefault(job.id, job) is job:
+            job.listeners.add(self._on_event)
+            self._on_event(job)
+            limits.UNRELEASED_JOBS.check(len(self.jobs) - self.user.unfinished_jobs)
 
     def release(self, id: str) -> None:
-        if (job := self.jobs.get(id)) and job.ended:
-            del self.jobs[id]
-            job.release()
+        """Follow a job no longer. If it is this client's own and needs it, it is cancelled."""
+        if job := self.jobs.pop(id, None):
+            self._let_go(job, None)
             if self._stream:
                 self._stream.forget(job)
+
+    def open_window(self, descriptor: int) -> int:
+        if len(self.windows) >= MAX_WINDOWS:
+            raise invalid(f"A client may have {MAX_WINDOWS} windows.")
+        window = Window(descriptor)
+        self.windows[window.number] = window
+        return window.number
+
+    def close_window(self, number: int) -> None:
+        if window := self.windows.pop(number, None):
+            window.close()
 
     def close(self, why: Error | None = None) -> None:
         """Give up all that it owns. Running jobs stop between slices, which spares the worker."""
@@ -77,13 +91,21 @@ class Client(Holdings):
         if self._stream:
             self._stream.hang_up(why)
         for job in self.jobs.values():
-            job.stop(why or Error(Reason.CANCELLED, "The job's client has gone."))
-            job.release()
+            self._let_go(job, why)
         self.jobs.clear()
         self.drop_all()
+        for number in list(self.windows):
+            self.close_window(number)
+
+    def _let_go(self, job: Job, why: Error | None) -> None:
+        job.listeners.discard(self._on_event)
+        if job.owner in (self, None):
+            if not job.detached:
+                job.stop(why or Error(Reason.CANCELLED, "The job's client has gone."))
+            job.release()
 
     def _on_event(self, job: Job) -> None:
-        if self._stream and not self.closed:
+        if self._stream:
             self._stream.notify(job)
 
 
@@ -91,14 +113,20 @@ class Clients:
     def __init__(self) -> None:
         self._clients: dict[str, Client] = {}
 
-    def open(self, user: User, devices: Sequence[SharedDevice]) -> Client:
-        client = Client(self, user, devices)
+    def __iter__(self) -> Iterator[Client]:
+        return iter(list(self._clients.values()))
+
+    def open(self, user: User, credential: Credential, devices: Sequence[SharedDevice]) -> Client:
+        limits.CLIENTS.check(user.clients + 1)
+        client = Client(self, user, credential, devices)
         self._clients[client.id] = client
+        user.clients += 1
         return client
 
-    def find(self, user: User, id: str) -> Client:
+    def find(self, user: User | None, id: str) -> Client:
+        """Without a `user`, the id alone is the proof: it is secret, and too long to guess."""
         client = self._clients.get(id)
-        if client is None or client.user is not user:
+        if client is None or user not in (None, client.user):
             raise Error(
                 Reason.NOT_FOUND,
                 "The daemon does not know this client: it has restarted, or the connection was "
@@ -109,7 +137,4 @@ class Clients:
 
     def remove(self, client: Client) -> None:
         del self._clients[client.id]
-
-    def close_all(self, why: Error) -> None:
-        for client in list(self._clients.values()):
-            client.close(why)
+        client.user.clients -= 1

@@ -5,6 +5,8 @@ from __future__ import annotations
 from msgspec import Struct
 
 from kernq.errors import Error
+from kernqd.planning.request import Layout
+from kernqd.state.results import PREFIX
 
 
 class Queued(Struct):
@@ -15,8 +17,20 @@ class Waiting(Struct):
     why: str
 
 
+class Part(Struct):
+    array: int
+    array_offset: int
+    size: int
+    buffer_id: str
+    buffer_offset: int
+
+
 class Upload(Struct):
-    buffers: dict[int, str]
+    parts: list[Part]
+
+
+class Download(Struct):
+    parts: list[Part]
 
 
 class Started(Struct):
@@ -41,13 +55,28 @@ class Report(Struct):
     device: str
 
 
+class Stored(Struct):
+    """One of a detached job's results."""
+
+    array: int
+    name: str
+    layout: Layout
+    description: str
+
+
 class Finished(Struct):
     report: Report
-    arrays: dict[int, bytes]
-    buffers: dict[int, str]
+    arrays: dict[int, bytes] = {}
+    parts: list[Part] = []
+    stored: list[Stored] = []
+
+    @classmethod
+    def of_stored(cls, job: str, report: Report, stored: list[Stored]) -> Finished:
+        parts = [Part(s.array, 0, s.layout.size, f"{PREFIX}{job}/{s.array}", 0) for s in stored]
+        return cls(report, {}, parts, stored)
 
 
-Event = Queued | Waiting | Upload | Started | Progress | Output | Finished | Error
+Event = Queued | Waiting | Upload | Download | Started | Progress | Output | Finished | Error
 
 
 class EventLog:
@@ -60,13 +89,17 @@ class EventLog:
         self._events: list[tuple[int, Event]] = []
         self._sequence = 0
 
-    def append(self, event: Event) -> None:
+    def append(self, event: Event) -> int:
         if isinstance(event, Progress) and self._events:
             last = self._events[-1][1]
             if isinstance(last, Progress):
                 self._events.pop()
         self._sequence += 1
         self._events.append((self._sequence, event))
+        return self._sequence
+
+    def output(self) -> str:
+        return "".join(event.text for _, event in self._events if isinstance(event, Output))
 
     def after(self, sequence: int) -> list[tuple[int, Event]]:
         start = len(self._events)

@@ -33,7 +33,7 @@ class Execution:
         *,
         time_limit: float,
         watchdog_seconds: float,
-        emit: Callable[[events.Event], None],
+        emit: Callable[[events.Event], object],
     ) -> None:
         self._user, self._device, self._worker, self._emit = user, device, worker, emit
         self._time_limit, self._watchdog_seconds = time_limit, watchdog_seconds
@@ -41,9 +41,12 @@ class Execution:
         self.began: float | None = None
         self.on_device = False
         self.step = 0  # where it was when it failed
-        self.wall_seconds = 0.0
         self.notes: list[str] = []
-        self._fraction = 0.0
+        self.fraction = 0.0
+        self.slices = [0] * len(m.SLICE_BOUNDS)
+        self.longest_slice_seconds = 0.0
+        self._busy_seconds = self._wall_seconds = 0.0
+        self._part = (0.0, 1.0)
         self._stopping: Error | None = None
         self._outcome: asyncio.Future[m.Paused | m.Finished | Error]
         self._timer: asyncio.TimerHandle
@@ -53,8 +56,17 @@ class Execution:
         self._output_room = MAX_OUTPUT
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
-    async def run(self, start: m.Start) -> m.Finished:
-        """Cancel this only while it is not `on_device`. Otherwise call `stop`."""
+    @property
+    def device_seconds(self) -> float:
+        """Where it overlapped another user's job, only its share of the time counts."""
+        return self._busy_seconds * min(1.0, self.ticket.charged / max(self._wall_seconds, 1e-9))
+
+    async def run(self, start: m.Start, before: float, after: float) -> m.Finished:
+        """Run steps that take the job from one fraction to another.
+
+        Cancel this only while it is not `on_device`. Otherwise call `stop`.
+        """
+        self._part = (before, after)
         request: m.Start | m.Resume = start
         try:
             while True:
@@ -64,6 +76,7 @@ class Execution:
                 if self._stopping:
                     raise self._stopping
                 if isinstance(outcome, m.Finished):
+                    self._count(outcome)
                     return outcome
                 request = m.Resume(start.job)
         except BaseException:
@@ -96,7 +109,7 @@ class Execution:
                 return await self._outcome
             finally:
                 self._timer.cancel()
-                self.wall_seconds += monotonic() - began
+                self._wall_seconds += monotonic() - began
                 self.step = worker.current_step
                 worker.child.stdout.drain()
                 self._flush_output()
@@ -107,9 +120,7 @@ class Execution:
     def on_reply(self, reply: m.RunReply) -> None:
         if isinstance(reply, m.Beat | m.Paused):
             self._flush_output()
-            if self._fraction < reply.fraction <= 1:
-                self._fraction = reply.fraction
-                self._emit(events.Progress(reply.fraction))
+            self._advance(reply.fraction)
         if isinstance(reply, m.Beat):
             if self._beats_left is not None:
                 self._beats_left -= 1
@@ -135,6 +146,19 @@ class Execution:
                 "and your buffers on this device are lost.",
             )
         self._end_turn(cause)
+
+    def _advance(self, within: float) -> None:
+        before, after = self._part
+        if self.fraction < (fraction := before + within * (after - before)) < 1:
+            self.fraction = fraction
+            self._emit(events.Progress(fraction))
+
+    def _count(self, finished: m.Finished) -> None:
+        for bound, count in enumerate(finished.slices[: len(self.slices)]):
+            self.slices[bound] += min(max(0, count), 1 << 40)
+        self.longest_slice_seconds = max(self.longest_slice_seconds, finished.longest_slice_seconds)
+        self._busy_seconds += min(self._wall_seconds, max(0.0, finished.busy_seconds))
+        self._advance(1.0)
 
     def _end_turn(self, outcome: m.Paused | m.Finished | Error) -> None:
         if not self._outcome.done():
@@ -164,14 +188,14 @@ class Execution:
         capped = self._time_limit >= self._user.quotas.job_seconds
         cure = "ask the admin to raise job_seconds" if capped else "raise time_limit"
         estimate = ""
-        if self._fraction:
-            estimate = f" At that rate it needs about {charged / self._fraction:.3g} s."
+        if self.fraction:
+            estimate = f" At that rate it needs about {charged / self.fraction:.3g} s."
         return Error(
             Reason.TIME_LIMIT,
             f"The job used up its {self._time_limit:g} s of device time, and was stopped when "
-            f"{self._fraction:.0%} done.{estimate}\nDo less in one job, or {cure}.",
+            f"{self.fraction:.0%} done.{estimate}\nDo less in one job, or {cure}.",
             limit=self._time_limit,
-            fraction=self._fraction,
+            fraction=self.fraction,
         )
 
     def _flush_output(self) -> None:

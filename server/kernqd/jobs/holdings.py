@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
+from time import monotonic
 
 from kernq.errors import Error, Reason
 from kernqd.jobs.buffers import Buffer
 from kernqd.jobs.programs import Program
+from kernqd.state.results import StoredArray
 from kernqd.users import User
 from kernqd.workers.device import SharedDevice
+from kernqd.workers.supply import CONTEXTS
 
 
 class Holdings:
@@ -16,6 +19,8 @@ class Holdings:
         self.user, self.devices = user, devices
         self.programs: dict[str, Program] = {}
         self.buffers: dict[str, Buffer] = {}
+        self.lent: dict[str, Buffer | StoredArray] = {}
+        """Its jobs' arrays, while it is to write or read them."""
         self._home: SharedDevice | None = None
 
     def program(self, id: str) -> Program:
@@ -38,6 +43,15 @@ class Holdings:
     def drop_buffer(self, id: str) -> None:
         if buffer := self.buffers.pop(id, None):
             buffer.drop()
+
+    def reclaim(self, unused_seconds: float) -> None:
+        for buffer in self.buffers.values():
+            if not buffer.uses and monotonic() - buffer.touched > unused_seconds:
+                buffer.drop(
+                    Reason.BUFFER_LOST,
+                    f"The buffer was freed, because nothing had used it for {unused_seconds:g} s "
+                    "(buffer_seconds).\nSend the data again.",
+                )
 
     def drop_all(self) -> None:
         for id in list(self.programs):
@@ -74,7 +88,12 @@ def _least_busy(devices: Sequence[SharedDevice]) -> SharedDevice:
     """A CPU is taken only where no GPU will do."""
     if len(devices) == 1:
         return devices[0]
-    return min(devices, key=lambda d: (not d.info.is_gpu, d.jobs, d.ledger.held.total()))
+
+    def load(device: SharedDevice) -> tuple[int, ...]:
+        held = device.ledger.held.total() - device.ledger.held[CONTEXTS]
+        return (bool(device.supply.trouble), not device.info.is_gpu, device.visits.total(), held)
+
+    return min(devices, key=load)
 
 
 def _ids(devices: Collection[SharedDevice]) -> str:

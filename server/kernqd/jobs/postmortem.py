@@ -1,31 +1,39 @@
-"""Words for a job whose worker died under it."""
+"""Words for a launch that hung, crashed or strayed."""
 
 from __future__ import annotations
 
+from typing import Any
+
+from kernq._units import counted
 from kernq.errors import Error, Reason
+from kernqd.ir.addresses import MAX_STRING_BYTES, NULL_BYTES
 from kernqd.ir.signature import Signature
-from kernqd.planning.plan import Geometry
+from kernqd.planning import plan, request
+from kernqd.planning.geometry import in_own_order
 
 _LOSS = "Your worker was replaced, so your buffers on this device are lost."
+_FIGURES = ("parameter", "row", "offset", "size", "x", "y", "z")
 
 
-def explain(error: Error, kernel: Signature, geometry: Geometry) -> Error:
-    """Name the kernel and the next step in a `WATCHDOG` or a `KERNEL_FAULT`."""
+def explain(error: Error, kernel: Signature, step: plan.Launch, asked: request.Launch) -> Error:
+    """Name the kernel and the next step."""
+    details = error.details | {"kernel": kernel.name}
+    if error.reason is Reason.OUT_OF_BOUNDS and all(type(details.get(f)) is int for f in _FIGURES):
+        return _stray(kernel, step, asked, details)
     if error.reason is Reason.WATCHDOG:
-        lines = _watchdog(kernel, geometry, error.details.get("seconds", 0))
+        lines = _watchdog(kernel, step.geometry, details.get("seconds", 0))
     elif error.reason is Reason.KERNEL_FAULT:
-        lines = [
-            f"Kernel '{kernel.name}' failed. {error.message}",
-            "Check its indices against the sizes of the arrays and of the launch, and that it "
-            "follows no pointer that was made on the host.",
-        ]
+        lines = [f"Kernel '{kernel.name}' failed. {error.message}"]
+        if not step.virtual:
+            lines.append("Run it with checked=True, which names the argument and the work-item.")
+        else:
+            lines.append("Global memory was checked, so look at local and private arrays.")
     else:
         return error
-    details = error.details | {"kernel": kernel.name}
     return Error(error.reason, "\n".join([*lines, _LOSS]), **details)
 
 
-def _watchdog(kernel: Signature, geometry: Geometry, seconds: object) -> list[str]:
+def _watchdog(kernel: Signature, geometry: plan.Geometry, seconds: object) -> list[str]:
     piece = "The launch" if geometry.whole else "One work-group"
     lines = [
         f"{piece} of kernel '{kernel.name}' ran for more than {seconds} s, and was killed.",
@@ -40,3 +48,63 @@ def _watchdog(kernel: Signature, geometry: Geometry, seconds: object) -> list[st
             "only between groups. If its groups wait for each other, pass split=False."
         )
     return lines
+
+
+def _stray(
+    kernel: Signature, step: plan.Launch, asked: request.Launch, raw: dict[str, Any]
+) -> Error:
+    parameter, row, offset, size = (raw[name] for name in _FIGURES[:4])
+    access = raw.get("access") if raw.get("access") in ("write", "print") else "read"
+    item = in_own_order(kernel, (raw["x"], raw["y"], raw["z"]), step.geometry.dimensions)
+    opening = f"Work-item {item[0] if len(item) == 1 else item} of kernel '{kernel.name}' tried to"
+    deed = f"{opening} {access} {counted(size, 'byte')}"
+    details = {"kernel": kernel.name, "access": access, "size": size, "work_item": item}
+    if access == "print":
+        message = f"{opening} print a string of more than {MAX_STRING_BYTES - 1} bytes."
+        return Error(Reason.OUT_OF_BOUNDS, f"{message}\nEnd it with a zero.", **details)
+    bound = step.arguments[parameter] if 0 <= parameter < len(step.arguments) else None
+    if not isinstance(bound, plan.View | plan.Pointers):
+        advice = (
+            "It is a null pointer."
+            if offset < NULL_BYTES
+            else "If it is a host address, stored in a table or a struct, it means nothing on the "
+            "device. Pass a list of arrays for a T** parameter, or store indices."
+        )
+        message = f"{deed} through the pointer {offset:#x}, which is no buffer.\n{advice}"
+        return Error(Reason.OUT_OF_BOUNDS, message, **details, argument=None, address=offset)
+
+    position = sum(p.derived is None for p in kernel.parameters[:parameter])
+    name, argument = kernel.parameters[parameter].name or position, asked.arguments[position]
+    details |= {"argument": name, "offset": offset}
+    where = f"argument {name!r}"
+    if isinstance(argument, request.Table) and 0 <= row < len(argument.rows):
+        argument, where, details["row"] = argument.rows[row], f"row {row} of {where}", row
+    if isinstance(argument, request.Region):
+        layout = argument.layout
+    else:
+        layout = request.Layout(
+            "u", 8, (len(bound.rows) if isinstance(bound, plan.Pointers) else 0,)
+        )
+    details |= {"index": offset // layout.item_size, "buffer_size": layout.size}
+    message = (
+        f"{deed} at offset {offset:,} (element {details['index']:,}) of {where}, which has "
+        f"{counted(layout.size, 'byte')} ({counted(layout.count, 'element')})."
+    )
+    advice = "Check the index, and that global_size is no larger than the kernel expects."
+    inside = 0 <= offset <= layout.size - size
+    for resident in step.tile.residents if step.tile and inside else ():
+        if isinstance(argument, request.Region) and resident.slot == argument.slot:
+            advice = _beyond_tile(resident, layout, offset, access)
+    return Error(Reason.OUT_OF_BOUNDS, f"{message}\n{advice}", **details)
+
+
+def _beyond_tile(
+    resident: plan.Resident, layout: request.Layout, offset: int, access: object
+) -> str:
+    width = layout.size // layout.shape[0]
+    row, (low, high) = offset // width, (end // width for end in resident.writable)
+    where = f"That is in row {row:,}, and the work-item's tile has rows {low:,} to {high - 1:,}."
+    if access == "write":
+        return f"{where} A work-item may write only its own rows of a tiled array."
+    needed = max(low - row, row - high + 1, 1)
+    return f"{where} Give it halo={needed} or more, or do not tile it."

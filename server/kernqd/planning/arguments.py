@@ -124,7 +124,9 @@ def _bind_table(table: Table, parameter: Parameter) -> Pointers:
             _describe(table), "A list stands for a table of pointers (T**). Pass one array."
         )
     rows = enumerate(table.rows)
-    return Pointers(tuple(_bind_region(row, type.target, f"as row {n} an array") for n, row in rows))
+    return Pointers(
+        tuple(_bind_region(row, type.target, f"as row {n} an array") for n, row in rows)
+    )
 
 
 def _measure(derived: Derived, argument: Argument) -> int:

@@ -46,8 +46,9 @@ def array_mismatch(layout: Layout, type: DataType) -> str | None:
     """Say why this data cannot be an array of `type`, or return None if it can."""
     if type.kind is Kind.POINTER:
         addresses = layout.kind in "iu" and layout.item_size == 8
-        return "That is a table of pointers: pass a list of arrays or buffers, one for each row." + (
-            " If this array holds host addresses, they mean nothing on the device." * addresses
+        return (
+            "That is a table of pointers: pass a list of arrays or buffers, one for each row."
+            + (" If this array holds host addresses, they mean nothing on the device." * addresses)
         )
     if type.size == 0 or type.kind is Kind.UNKNOWN:
         return None

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from kernq._units import counted, show_size
 from kernq.errors import Error, Reason
 from kernqd.hardware import DeviceInfo, KernelLimits
+from kernqd.ir.addresses import ALIGNMENT
 from kernqd.ir.signature import Signature, Triple
 from kernqd.planning.groups import choose_local_size, divisors, preferred_size
 from kernqd.planning.plan import Geometry
@@ -52,7 +53,7 @@ class Planner:
         self._check_shape(launch)
         global_size = self._triple(launch.global_size)
         local_arrays = [a.layout for a in launch.arguments if isinstance(a, Local)]
-        asked_bytes = launch.shared_bytes + sum(layout.size for layout in local_arrays)
+        asked_bytes = launch.shared_bytes + sum(_aligned(layout.size) for layout in local_arrays)
         self._check_local_memory(asked_bytes)
 
         notes: list[str] = []
@@ -66,7 +67,7 @@ class Planner:
             if asked_bytes or self.kernel.local_bytes:
                 notes.append(
                     f"Kernel '{self.kernel.name}' uses local memory, and kernq chose local_size "
-                    f"{self._show(local_size, dimensions)}. Give one if the kernel counts on a size."
+                    f"{self._show(local_size, dimensions)}. Give one if it counts on a size."
                 )
         (gx, gy, gz), (lx, ly, lz) = global_size, local_size
         groups = (-(-gx // lx), -(-gy // ly), -(-gz // lz))
@@ -219,8 +220,8 @@ class Planner:
             if groups[axis] > most:
                 dimension = self._dimension(axis, dimensions)
                 raise self._refuse(
-                    f"The launch has {groups[axis]:,} groups in dimension {dimension}, and a kernel "
-                    f"on {self.device.name} can count to {most:,} there.\n"
+                    f"The launch has {groups[axis]:,} groups in dimension {dimension}, and a "
+                    f"kernel on {self.device.name} can count to {most:,} there.\n"
                     "Use larger groups, or spread the range over the dimensions differently.",
                     dimension=dimension,
                     groups=groups[axis],
@@ -252,6 +253,10 @@ class Planner:
 def in_own_order(kernel: Signature, xyz: Triple, dimensions: int) -> tuple[int, ...]:
     """Write a size or a position as the kernel's language does."""
     return xyz[:dimensions][::-1] if kernel.slowest_first else xyz[:dimensions]
+
+
+def _aligned(size: int) -> int:
+    return size + -size % ALIGNMENT
 
 
 def _either(numbers: Sequence[int]) -> str:

@@ -61,7 +61,9 @@ class Tiling:
         budget = max(least, min(room // _SETS, max(_TILE_BYTES, 8 * halos)))
         self._step = choices[bisect.bisect(choices, budget, key=self._bytes) - 1]
         self.count = -(-self._layers // self._step)
-        self.rooms = {slot: rows.room(self._step * self._width) for slot, rows in self._rows.items()}
+        self.rooms = {
+            slot: rows.room(self._step * self._width) for slot, rows in self._rows.items()
+        }
         self.sets = min(_SETS, self.count, room // self._bytes(self._step))
         self.size = self.sets * self._bytes(self._step)
 

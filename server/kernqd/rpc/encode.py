@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
-from kernq._protocol import encode_error
+from msgspec.structs import asdict
+
+from kernq._protocol import LAYOUT_KINDS, encode_error
 from kernq.errors import Error
-from kernq.v1 import device_pb2, job_pb2, program_pb2
+from kernq.v1 import device_pb2, job_pb2, program_pb2, status_pb2
 from kernqd.ir.signature import Passing, Signature
 from kernqd.jobs import events
 from kernqd.jobs.programs import Program
-from kernqd.planning.datatypes import declared
+from kernqd.planning.arguments import visible
+from kernqd.planning.datatypes import declared, matching_dtype
+from kernqd.state.database import JobRecord
 from kernqd.workers.device import SharedDevice
 
 _MAX_LOG = 2 << 20  # A reply must stay under the 4 MiB that clients take by default.
 
-_PASSING = {
+PASSING = {
     Passing.VALUE: program_pb2.Parameter.PASSING_VALUE,
     Passing.GLOBAL: program_pb2.Parameter.PASSING_GLOBAL,
     Passing.LOCAL: program_pb2.Parameter.PASSING_LOCAL,
@@ -36,6 +40,10 @@ def device(shared: SharedDevice) -> device_pb2.Device:
         fp64=info.fp64,
         languages=shared.found.compilers,
         missing_languages=shared.found.missing,
+        trouble=shared.supply.trouble.message if shared.supply.trouble else "",
+        memory_held=shared.ledger.held.total(),
+        jobs=shared.visits.total(),
+        busy_seconds=shared.turns.busy_seconds,
     )
 
 
@@ -44,7 +52,15 @@ def program(compiled: Program) -> program_pb2.Program:
         kernels=map(_kernel, compiled.translation.kernels),
         cached=compiled.cached,
         log=_bounded(compiled.translation.log),
+        stateful=compiled.stateful,
+        variables={variable.name: variable.size for variable in compiled.translation.variables},
     )
+
+
+def job_info(record: JobRecord) -> status_pb2.JobInfo:
+    fields = record._asdict()
+    del fields["user_key"], fields["outcome"]
+    return status_pb2.JobInfo(**fields)
 
 
 def with_bounded_log(error: Error) -> Error:
@@ -56,22 +72,19 @@ def with_bounded_log(error: Error) -> Error:
 def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
     match happened:
         case events.Finished():
-            report = happened.report
-            into.finished.MergeFrom(
-                job_pb2.JobEvent.Finished(
-                    report=job_pb2.Report(
-                        slices=report.slices,
-                        longest_slice_seconds=report.longest_slice_seconds,
-                        device_seconds=report.device_seconds,
-                        queue_seconds=report.queue_seconds,
-                        local_size=report.local_size,
-                        notes=report.notes,
-                        device=report.device,
-                    ),
-                    arrays=happened.arrays,
-                    buffers=happened.buffers,
+            finished = into.finished
+            finished.report.CopyFrom(job_pb2.Report(**asdict(happened.report)))
+            finished.arrays.update(happened.arrays)
+            finished.parts.extend(map(_part, happened.parts))
+            for stored in happened.stored:
+                layout = finished.stored.add(
+                    name=stored.name, description=stored.description
+                ).layout
+                layout.kind, layout.item_size = (
+                    LAYOUT_KINDS[stored.layout.kind],
+                    stored.layout.item_size,
                 )
-            )
+                layout.shape.extend(stored.layout.shape)
         case events.Progress():
             into.progress.fraction = happened.fraction
         case events.Queued():
@@ -81,21 +94,32 @@ def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
         case events.Waiting():
             into.waiting.why = happened.why
         case events.Upload():
-            into.upload.buffers.update(happened.buffers)
+            into.upload.parts.extend(map(_part, happened.parts))
+        case events.Download():
+            into.download.parts.extend(map(_part, happened.parts))
         case events.Output():
             into.output.text = happened.text
         case Error():
             into.failed.CopyFrom(encode_error(with_bounded_log(happened)))
 
 
+def _part(part: events.Part) -> job_pb2.Part:
+    return job_pb2.Part(**asdict(part))
+
+
 def _kernel(signature: Signature) -> program_pb2.Kernel:
     parameters = [
         program_pb2.Parameter(
-            name=p.name, type=declared(p), passing=_PASSING[p.passing], writable=p.writable
+            name=p.name,
+            type=declared(p),
+            passing=PASSING[p.passing],
+            writable=p.writable,
+            size=p.type.size,
+            dtype=matching_dtype(p.type) or "",
         )
-        for p in signature.parameters
+        for p in visible(signature)
     ]
-    return program_pb2.Kernel(name=signature.name, parameters=parameters)
+    return program_pb2.Kernel(name=signature.name, parameters=parameters, generic=signature.generic)
 
 
 def _bounded(log: str) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from functools import partial
 
 import grpc
 
@@ -11,16 +12,17 @@ from kernq.errors import Error, Reason
 from kernq.v1 import job_pb2, service_pb2
 from kernqd.jobs.clients import Client
 from kernqd.jobs.job import Job
+from kernqd.jobs.registry import Jobs
 from kernqd.rpc import decode, encode
 from kernqd.rpc.status import Context
-from kernqd.settings import Settings
+from kernqd.users import Users
 
 
 class ClientStream:
     """Events wait in their jobs' own logs, so a client that stops reading costs no more memory."""
 
-    def __init__(self, client: Client, context: Context, settings: Settings) -> None:
-        self._client, self._context, self._settings = client, context, settings
+    def __init__(self, client: Client, context: Context, jobs: Jobs, users: Users) -> None:
+        self._client, self._context, self._jobs, self._users = client, context, jobs, users
         self._news: dict[Job, None] = {}
         self._sent: dict[Job, int] = {}
         self._wake = asyncio.Event()
@@ -58,7 +60,8 @@ class ClientStream:
     async def _write(self) -> None:
         while not self._over:
             if self._news:
-                await self._context.write(self._next_message())
+                if (message := self._next_message()).events:
+                    await self._context.write(message)
             else:
                 self._wake.clear()
                 await self._wake.wait()
@@ -84,6 +87,8 @@ class ClientStream:
                 await self._act(message)
                 if (message := await self._context.read()) is grpc.aio.EOF:
                     return
+        except Error as error:
+            self._client.close(error)
         except Exception as error:
             self.hang_up(error)
 
@@ -97,9 +102,12 @@ class ClientStream:
             client.drop_buffer(id)
         for request in message.submit:
             await self._submit(request)
-        for id in message.uploaded:
-            if job := client.jobs.get(id):
-                job.uploaded()
+        for id in message.watch:
+            if id not in client.jobs:
+                client.follow(await self._jobs.watch(client.user, id))
+        for moved in message.moved:
+            if (job := client.jobs.get(moved.job_id)) and job.owner is client:
+                job.moved(moved.sequence)
         for id in message.cancel:
             if job := client.jobs.get(id):
                 job.stop(Error(Reason.CANCELLED, "The job was cancelled."))
@@ -107,12 +115,8 @@ class ClientStream:
             client.close()
 
     async def _submit(self, message: job_pb2.JobRequest) -> None:
-        id = decode.checked_id(message.id)
-        try:
-            request = await decode.job(message)
-        except Error as error:
-            if job := self._client.add_job(id):
-                job.end(error)
-        else:
-            if not self._over and (job := self._client.add_job(id)):
-                job.start(request, self._settings)
+        client, id = self._client, decode.checked_id(message.id)
+        self._users.refresh()  # This closes the client if its token has been taken away.
+        if id not in client.jobs and not client.closed:
+            request = partial(decode.job, message, lambda id: client.buffer(id).layout)
+            client.follow(await self._jobs.submit(id, request, client))

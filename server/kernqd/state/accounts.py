@@ -57,7 +57,9 @@ def new_account(name: str, uid: int | None, accounts: dict[str, Account]) -> Acc
     if not _NAME.fullmatch(name) or name == "anonymous":
         raise SettingsError(f"{name!r} cannot be a name. Use up to 32 letters, digits, . _ or -.")
     if name in accounts:
-        raise SettingsError(f"There is a user {name} already. For a new token: user set --new-token.")
+        raise SettingsError(
+            f"There is a user {name} already. For a new token: user set --new-token."
+        )
     if uid is not None and all(account.key != uid_key(uid) for account in accounts.values()):
         return Account(uid_key(uid))
     return Account(f"{name}-{secrets.token_hex(6)}")
@@ -111,7 +113,9 @@ class Accounts:
         draft = self.path.with_suffix(".new")
         draft.unlink(missing_ok=True)
         try:
-            with os.fdopen(os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb") as file:
+            with os.fdopen(
+                os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600), "wb"
+            ) as file:
                 file.write(json.format(json.encode(_File(VERSION, accounts))) + b"\n")
                 if os.getuid() == 0:  # The daemon may run as someone else.
                     os.fchown(file.fileno(), folder.st_uid, folder.st_gid)

@@ -62,7 +62,9 @@ class Database:
         try:
             (version,) = db.execute("PRAGMA user_version").fetchone()
             if version > len(MIGRATIONS):
-                raise SettingsError(f"{path}, in state_dir, has format {version}, from a newer kernq.")
+                raise SettingsError(
+                    f"{path}, in state_dir, has format {version}, from a newer kernq."
+                )
             db.execute("PRAGMA journal_mode = WAL")
             db.execute("PRAGMA synchronous = NORMAL")
             for number, script in enumerate(MIGRATIONS[version:], version + 1):
@@ -89,10 +91,13 @@ class Database:
             self._db.execute("PRAGMA synchronous = FULL")
         try:
             with self._db as db:
-                db.executemany(f"REPLACE INTO jobs VALUES ({', '.join('?' * len(JobRecord._fields))})", jobs)
+                db.executemany(
+                    f"REPLACE INTO jobs VALUES ({', '.join('?' * len(JobRecord._fields))})", jobs
+                )
                 db.executemany(
                     "INSERT INTO usage VALUES (?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET "
-                    "jobs = jobs + excluded.jobs, failed_jobs = failed_jobs + excluded.failed_jobs, "
+                    "jobs = jobs + excluded.jobs, "
+                    "failed_jobs = failed_jobs + excluded.failed_jobs, "
                     "device_seconds = device_seconds + excluded.device_seconds",
                     [key + totals for key, totals in usage.items()],
                 )

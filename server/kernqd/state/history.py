@@ -36,6 +36,7 @@ class History:
     """While the disk fails, jobs go on, and their records wait in memory."""
 
     def __init__(self, state_dir: Path) -> None:
+        self.failing = False
         self._folder = state_dir
         self._thread = ThreadPoolExecutor(1, "history")
         self._changed: dict[Recorded, None] = {}
@@ -44,7 +45,6 @@ class History:
         self._database: Database | None = None
         self._lock: int | None = None
         self._unwritten: dict[tuple[str, str], JobRecord] = {}
-        self._failing = False
 
     async def open(self) -> bool:
         """Tell whether it could be. If not, it is tried again whenever it is needed."""
@@ -58,7 +58,7 @@ class History:
         """Write the job soon, as it stands then."""
         self._changed[job] = None
         if self._timer is None:
-            delay = _RETRY_SECONDS if self._failing else _BATCH_SECONDS
+            delay = _RETRY_SECONDS if self.failing else _BATCH_SECONDS
             self._timer = asyncio.get_running_loop().call_later(delay, self._flush)
 
     async def commit(self, record: JobRecord) -> None:
@@ -95,11 +95,11 @@ class History:
                 self._unwritten.clear()
             result = query(database)
         except (sqlite3.Error, OSError) as error:
-            if not self._failing:
+            if not self.failing:
                 log.error("history not written", folder=str(self._folder), why=str(error))
-            self._failing = True
+            self.failing = True
             raise disk_trouble("keep its job history", error) from None
-        self._failing = False
+        self.failing = False
         return result
 
     def _open(self) -> Database:

@@ -36,12 +36,17 @@ class StoredArray:
     def __init__(self, path: Path, size: int) -> None:
         self.path, self.size = path, size
         self.touched = time.monotonic()
+        self.uses = 0
 
     async def write(self, offset: int, chunks: AsyncIterable[bytes]) -> None:
-        async for chunk in chunks:
-            self._check_span(offset, len(chunk))
-            await _on_disk(self._write, offset, chunk)
-            offset += len(chunk)
+        self.uses += 1
+        try:
+            async for chunk in chunks:
+                self._check_span(offset, len(chunk))
+                await _on_disk(self._write, offset, chunk)
+                offset += len(chunk)
+        finally:
+            self.uses -= 1
 
     async def read(self, offset: int, size: int) -> AsyncGenerator[bytes]:
         self._check_span(offset, size)

@@ -93,6 +93,11 @@ class SharedDevice:
         """Tell whether kernels can reach so large an array only by virtual addresses."""
         return size > self.max_allocation and not self.info.can_join(self.max_allocation)
 
+    def hand_back(self, user: User) -> None:
+        """Let a worker that has run only the daemon's own code serve someone else."""
+        if seat := self._seats.pop(user.key, None):
+            self.supply.adopt(seat.worker)
+
     def retire_idle(self, for_seconds: float) -> None:
         for seat in self._idle_seats():
             if monotonic() - seat.used >= for_seconds:

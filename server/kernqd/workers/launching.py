@@ -116,7 +116,9 @@ class Launching:
         while True:
             while going and len(flight) < PIECES_IN_FLIGHT and slicer.has_next(len(flight)):
                 slice, began = slicer.take(), perf_counter()
-                flight.append((slice, launch.start(slice.origin, slice.groups, slice.budget), began))
+                flight.append(
+                    (slice, launch.start(slice.origin, slice.groups, slice.budget), began)
+                )
             if not flight:
                 return False
             slice, piece, began = flight.popleft()

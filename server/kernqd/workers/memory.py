@@ -104,7 +104,9 @@ class WorkerMemory:
             self._attached.add(window.number)
             window.on_close.append(lambda: self._detach(window.number))
             self._ask(m.Attach(window.number))
-        await _result(self._ask(m.CopyWindow(handle, offset, size, window.number, start, to_device)))
+        await _result(
+            self._ask(m.CopyWindow(handle, offset, size, window.number, start, to_device))
+        )
 
     def _detach(self, window: int) -> None:
         self._attached.remove(window)

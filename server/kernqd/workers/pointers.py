@@ -30,7 +30,9 @@ class Binding:
             elif isinstance(bound, Pointers):
                 arguments.append(self._table(bound, parameter))
             else:
-                arguments.append(LocalMemory(bound.size) if isinstance(bound, LocalBytes) else bound)
+                arguments.append(
+                    LocalMemory(bound.size) if isinstance(bound, LocalBytes) else bound
+                )
         return [*arguments, self._space.table] if self._space else arguments
 
     def fault(self) -> Error | None:

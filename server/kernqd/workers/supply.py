@@ -19,6 +19,7 @@ CONTEXTS = ""
 
 # A context took 525 MiB on an H200. Loaded code and kernels' stacks come on top.
 _CONTEXT_BYTES = {"cuda": 640 << 20, "sycl": 256 << 20}
+_SPARE_DELAY_SECONDS = 0.5
 _FIRST_RETRY_SECONDS, _LAST_RETRY_SECONDS = 1.0, 60.0
 
 log = structlog.get_logger()
@@ -33,16 +34,26 @@ class WorkerSupply:
         self.trouble: Error | None = None
         """Why no worker can be started. It is being tried again, less and less often."""
         self.deaths = 0
-        self._spare: asyncio.Task[Worker | Error] | None = None
+        self._spare: asyncio.Future[Worker | Error] | None = None
         self._spare_claim = self._claim()
         self._recovery: asyncio.Task[None] | None = None
+        self._closed = False
         self._contexts: dict[Worker, Claim] = {}
 
     def keep_spare(self) -> None:
         """Have a worker ready, if there is room, so that nobody waits for one to start."""
-        if not self._spare and not self.trouble and self._free_bytes() >= 2 * self.context_bytes:
+        if (
+            not (self._spare or self.trouble or self._closed)
+            and self._free_bytes() >= 2 * self.context_bytes
+        ):
             self._spare_claim = self._claim()
             self._spare = asyncio.create_task(self._start(self._spare_claim))
+
+    def adopt(self, worker: Worker) -> None:
+        if worker.alive:
+            self.drop_spare()
+            self._spare, self._spare_claim = asyncio.Future(), self._contexts[worker]
+            self._spare.set_result(worker)
 
     def drop_spare(self) -> None:
         spare, self._spare = self._spare, None
@@ -60,7 +71,8 @@ class WorkerSupply:
         if not isinstance(worker, Worker) or not worker.alive:
             worker = await self._start(self._claim())
         if isinstance(worker, Worker):
-            self.keep_spare()
+            # Starting another takes a core for a second, so this one's first job goes ahead.
+            asyncio.get_running_loop().call_later(_SPARE_DELAY_SECONDS, self.keep_spare)
         elif worker.reason is Reason.UNAVAILABLE:
             self.fall_ill(worker)
         return worker
@@ -77,6 +89,7 @@ class WorkerSupply:
         worker.kill(Error(Reason.UNAVAILABLE, "It was idle, and gave up its room."))
 
     async def close(self) -> None:
+        self._closed = True
         for task in (self._spare, self._recovery):
             if task:
                 task.cancel()
@@ -92,10 +105,9 @@ class WorkerSupply:
         delay = _FIRST_RETRY_SECONDS
         while True:
             await asyncio.sleep(delay)
-            attempt = asyncio.create_task(self._start(claim := self._claim()))
-            if isinstance(await attempt, Worker):
-                self.drop_spare()
-                self.trouble, self._spare, self._spare_claim = None, attempt, claim
+            if isinstance(worker := await self._start(self._claim()), Worker):
+                self.trouble = None
+                self.adopt(worker)
                 log.info("device healthy", device=self._config.device.id)
                 return
             delay = min(2 * delay, _LAST_RETRY_SECONDS)

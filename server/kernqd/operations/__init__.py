@@ -1,0 +1,1 @@
+"""What an admin relies on: systemd's notices, the self-test, upkeep, metrics and the doctor."""

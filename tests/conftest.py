@@ -1,0 +1,18 @@
+import os
+
+import hypothesis
+import pytest
+
+# Property tests are the same on every run, and quick.
+hypothesis.settings.register_profile("kernq", derandomize=True, deadline=None, database=None)
+hypothesis.settings.load_profile("kernq")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_developer_settings(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("KERNQ_")]:
+            if name != "KERNQ_TOOLCHAINS":
+                patch.delenv(name)
+        patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        yield
