@@ -1,0 +1,83 @@
+"""One suite, in every language, on every device: whole, sliced, checked and split."""
+
+import math
+
+import numpy as np
+import pytest
+
+import kernq
+from kernqd import toolchains
+from tests.support import conformance, portable
+
+LANGUAGES = ["opencl", "sycl", "python", "cuda"]
+
+
+@pytest.fixture(scope="module")
+def fine(launcher, backend):
+    """One group a slice."""
+    with launcher(backend, slice_seconds=1e-9) as daemon:
+        yield daemon.start().connect()
+
+
+@pytest.fixture(scope="module")
+def cramped(launcher, backend):
+    """Every array is split."""
+    with launcher(backend, max_allocation=300) as daemon:
+        yield daemon.start().connect()
+
+
+def run(gpu, language, name, **options):
+    (device,) = gpu.devices()
+    if language == "python" and device.id.startswith("sycl"):
+        assert toolchains.locate("python", toolchains.default_folder()), "run make setup"
+    elif language not in device.languages:
+        pytest.skip(device.missing_languages[language])
+    case = conformance.CASES[name]()
+    scratch = [a for a in case.arguments if isinstance(a, conformance.Scratch)]
+    arguments = case.arguments[: len(case.arguments) - len(scratch)]
+    if language == "cuda":
+        options["shared_bytes"] = sum(4 * local.count for local in scratch)
+    else:
+        arguments += [kernq.Local(local.count, local.dtype) for local in scratch]
+    order = slice(None, None, -1 if language in ("sycl", "python") else 1)
+    sizes = {"global_size": case.global_size[order]}
+    if case.local_size:
+        sizes["local_size"] = case.local_size[order]
+    kernel = gpu.compile(conformance.source(language), language=language)[case.kernel]
+    report = kernel.run(*arguments, **sizes, **options)
+    case.check(arguments[case.output])
+    assert report.local_size == sizes.get("local_size", report.local_size)
+    return report, math.prod(
+        -(-g // n) for g, n in zip(sizes["global_size"], report.local_size, strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", conformance.CASES)
+@pytest.mark.parametrize("language", LANGUAGES)
+class TestConformance:
+    def test_whole(self, fine, language, name):
+        report, _ = run(fine, language, name, split=False)
+        assert report.slices == 1
+
+    def test_one_group_a_slice(self, fine, language, name):
+        report, groups = run(fine, language, name)
+        assert report.slices == groups
+
+    def test_checked(self, fine, language, name):
+        run(fine, language, name, checked=True)
+
+    def test_every_array_split(self, cramped, language, name):
+        report, _ = run(cramped, language, name)
+        assert any("was split" in note for note in report.notes)
+
+
+def test_a_range_of_a_split_buffer(cramped):
+    data = np.arange(1000, dtype=np.int32)
+    buffer = cramped.to_device(data)
+    portable.compile(cramped)["add"].run(buffer[37:901], 5, global_size=864)
+    buffer[3:500].fill(0x01020304)
+    buffer[600:900].copy_from(buffer[250:550])
+    data[37:901] += 5
+    data[3:500] = 0x01020304
+    data[600:900] = data[250:550]
+    np.testing.assert_array_equal(buffer.read(), data)
