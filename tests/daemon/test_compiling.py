@@ -1,6 +1,5 @@
 """Compilers, their caps, and the cache."""
 
-import uuid
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,18 +7,9 @@ import pytest
 
 from tests.support import portable
 from tests.support.daemon import eventually, failure
+from tests.support.portable import blow_up, fresh
 
 CONSTANT = '#include "lib/value.h"\nKERNEL put(GLOBAL int *out) { out[0] = VALUE * SCALE; }'
-
-
-def fresh(source):
-    return f"{source}\n// {uuid.uuid4()}"
-
-
-def blow_up(levels=9):
-    """Each macro repeats the one before ten times."""
-    macros = "".join(f"#define M{n + 1} {f'M{n} ' * 10}\n" for n in range(levels))
-    return fresh(f"#define M0 out[0] += 1;\n{macros}KERNEL big(GLOBAL int *out) {{ M{levels} }}")
 
 
 def endless():

@@ -1,5 +1,7 @@
 """Kernels that are written once, and compiled as OpenCL C on SYCL and as CUDA C++ on CUDA."""
 
+import uuid
+
 import numpy as np
 
 _PRELUDES = {
@@ -68,9 +70,23 @@ def language_of(gpu):
     return "cuda" if gpu.devices()[0].id.startswith("cuda") else "opencl"
 
 
+def text(language, source=COMMON):
+    return _PRELUDES[language] + source
+
+
 def compile(gpu, source=COMMON, **options):
     language = language_of(gpu)
-    return gpu.compile(_PRELUDES[language] + source, language=language, **options)
+    return gpu.compile(text(language, source), language=language, **options)
+
+
+def fresh(source):
+    return f"{source}\n// {uuid.uuid4()}"
+
+
+def blow_up(levels=9):
+    """Each macro repeats the one before ten times."""
+    macros = "".join(f"#define M{n + 1} {f'M{n} ' * 10}\n" for n in range(levels))
+    return fresh(f"#define M0 out[0] += 1;\n{macros}KERNEL big(GLOBAL int *out) {{ M{levels} }}")
 
 
 def churned(state, rounds):
