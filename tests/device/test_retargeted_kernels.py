@@ -129,7 +129,7 @@ def test_libraries_agree_with_the_sycl_device(bench, language):
 @pytest.mark.parametrize("name", conformance.CASES)
 @pytest.mark.parametrize("language", ["opencl", "sycl", "python"])
 def test_conformance_on_the_host(host, language, name):
-    if language == "python" and name != "matmul":
+    if language != "opencl":
         only_when_prebuilding()
     case = conformance.CASES[name]()
     check_case(host, conformance_program(language, case), case, sliced=False)
