@@ -2,7 +2,7 @@
 
 PYTHON ?= python3
 BIN := .venv/bin
-INSTALL := $(BIN)/uv pip install --quiet
+INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 GENERATOR := .venv/generator
 STUBS_TO ?= client
 
@@ -14,6 +14,7 @@ demo: setup
 	$(BIN)/kernq demo
 
 test: setup
+	$(BIN)/kernqd toolchain install python
 	$(BIN)/pytest
 
 lint: setup

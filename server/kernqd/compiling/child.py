@@ -68,12 +68,12 @@ def build(request: Build, begun: Callable[[], None]) -> Built:
     backend.discover()
     begun()
     symbols = [kernel.symbol for kernel in request.kernels]
-    code = original = passes_for(request.form).isolate(request.code, symbols)
+    code = passes_for(request.form).isolate(request.code, symbols)
     if request.form is not device.form:
-        code = original = retarget.to_ptx(original, request.kernels, device)
+        code = retarget.to_ptx(code, request.kernels, device)
     if request.virtual:
         try:
-            code = passes.make_virtual(original)
+            code = passes.make_virtual(code)
         except UntranslatableError as error:
             raise Error(
                 Reason.UNSUPPORTED,
@@ -81,7 +81,7 @@ def build(request: Build, begun: Callable[[], None]) -> Built:
                 f"over max_allocation: {error}.\nRun it without those, or avoid that feature.",
             ) from None
     try:
-        return Built(backend.assemble(device, passes.make_sliceable(code), original), "")
+        return Built(backend.assemble(device, passes.make_sliceable(code), code), "")
     except UntranslatableError as error:
         why = f"it could not be rewritten ({error})"
     except Error as error:
@@ -90,7 +90,7 @@ def build(request: Build, begun: Callable[[], None]) -> Built:
         # Either the kernel is at a limit that the rewriting takes it over, or it is wrong, and
         # the next build says so in the user's own terms.
         why = "it does not build with the few instructions that splitting adds"
-    return Built(backend.assemble(device, code, original), why)
+    return Built(backend.assemble(device, code, code), why)
 
 
 def main() -> None:

@@ -20,6 +20,7 @@ class Window:
 
     readable: range
     writable: range
+    of_whole: bool = False  # The memory holds the whole buffer, and not only these bytes.
 
     def __post_init__(self) -> None:
         readable, writable = self.readable, self.writable
@@ -35,11 +36,11 @@ class Window:
     @property
     def origin(self) -> int:
         """The buffer's byte `i` is kept at `i - origin` in its memory, so that it stays aligned."""
-        return self.readable.start - self.readable.start % ALIGNMENT
+        return 0 if self.of_whole else self.readable.start - self.readable.start % ALIGNMENT
 
     @property
     def room(self) -> int:
-        """How much memory it takes: at most `ALIGNMENT - 1` bytes more than can be read."""
+        """How much memory it takes."""
         return self.readable.stop - self.origin
 
 

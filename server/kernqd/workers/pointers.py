@@ -81,4 +81,5 @@ class Binding:
         for resident in self._step.tile.residents if self._step.tile else ():
             if resident.slot == view.slot:
                 return Window(range(*resident.readable), range(*resident.writable))
-        return Window.whole(self._slots[view.slot].size)
+        span = range(view.offset, view.offset + view.size)
+        return Window(span, span, of_whole=True)

@@ -7,6 +7,7 @@ from cuda.bindings import driver as cu
 from kernq.errors import Error, Reason
 from kernqd.devices.cuda import assembler
 from kernqd.devices.cuda.driver import checked
+from kernqd.devices.cuda.joined import Joined, page_bytes
 from kernqd.devices.cuda.launch import Lanes
 from kernqd.devices.cuda.memory import Allocation, Heap
 from kernqd.devices.cuda.module import CudaModule
@@ -51,6 +52,9 @@ class CudaDevice:
 
     def allocate(self, size: int) -> Allocation:
         return self._heap.allocate(size)
+
+    def allocate_joined(self, size: int, part: int) -> Allocation:
+        return Joined(self._heap, self._info.index, size, part, self._info.page_bytes)
 
     def load(self, image: bytes, sliceable: bool) -> CudaModule:
         return CudaModule(self._info, self._heap, self._lanes, image, sliceable)
@@ -101,4 +105,5 @@ def _describe(index: int, driver: str) -> DeviceInfo:
         max_piece_items=1 << 62,  # only the grid's dimensions bound a launch
         fp64=True,
         fp16=True,
+        page_bytes=page_bytes(device),
     )

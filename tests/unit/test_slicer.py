@@ -1,0 +1,67 @@
+import math
+import random
+from collections import deque
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from kernqd.scheduling.slices import GROWTH, Slicer
+
+ANY_BOX = (1 << 31, 1 << 31, 1 << 31)
+
+
+@given(
+    groups=st.tuples(st.integers(1, 40), st.integers(1, 12), st.integers(1, 6)),
+    wave=st.integers(1, 50),
+    target=st.sampled_from([1e-9, 0.002, 0.02]),
+    max_box=st.sampled_from([ANY_BOX, (16, 3, 2)]),
+    max_size=st.sampled_from([64, 1 << 20]),
+    polls=st.booleans(),
+    part=st.booleans(),
+    seed=st.integers(),
+)
+def test_every_group_runs_exactly_once(groups, wave, target, max_box, max_size, polls, part, seed):
+    chance, total = random.Random(seed), math.prod(groups)
+    span = tuple(sorted(chance.sample(range(total + 1), 2))) if part else (0, total)
+    slicer = Slicer(
+        groups, wave=wave, target=target, max_box=max_box, max_size=max_size, polls=polls, span=span
+    )
+    runs, flight = np.zeros(groups[::-1], int), deque()
+    while slicer.done < slicer.total:
+        while len(flight) < 2 and slicer.has_next(len(flight)):
+            flight.append(slicer.take())
+        piece = flight.popleft()
+        assert piece.size <= max_size
+        assert all(0 < n <= most for n, most in zip(piece.groups, max_box, strict=True))
+        ran = np.ones(piece.size, int)
+        if piece.budget is not None and chance.random() < 0.4:
+            ran[chance.sample(range(1, piece.size), chance.randrange(piece.size))] = 0
+        box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
+        runs[box[::-1]] += ran.reshape(piece.groups[::-1])
+        skipped = [(int(n), int(n) + 1) for n in np.flatnonzero(ran == 0)]
+        slicer.finish(piece, 10 ** chance.uniform(-6, 0), skipped)
+    numbers = np.arange(total)
+    np.testing.assert_array_equal(runs.ravel(), (span[0] <= numbers) & (numbers < span[1]))
+
+
+def test_slices_grow_by_a_bounded_factor_to_whole_waves_of_the_target_length():
+    slicer = Slicer((10**8, 1, 1), wave=1056, target=0.02, max_box=ANY_BOX, max_size=1 << 30)
+    sizes = []
+    for _ in range(12):
+        sizes.append((piece := slicer.take()).size)
+        slicer.finish(piece, piece.size * 1e-8, [])
+    assert all(size % 1056 == 0 for size in sizes)
+    assert (np.divide(sizes[1:], sizes[:-1]) <= GROWTH).all()
+    assert 0.019 < sizes[-1] * 1e-8 <= 0.02
+
+
+def test_a_launch_known_to_be_short_goes_in_one_piece_that_can_be_ended_early():
+    slicer = Slicer((10**5, 1, 1), wave=8, target=0.02, max_box=ANY_BOX, max_size=1 << 20, rate=1e8)
+    piece = slicer.take()
+    assert (piece.size, piece.budget) == (10**5, 0.04)
+
+
+def test_groups_that_poll_come_at_least_a_wave_at_a_time():
+    slicer = Slicer((1000, 1, 1), wave=100, target=1e-9, max_box=ANY_BOX, max_size=999, polls=True)
+    assert slicer.take().size == 100
