@@ -20,6 +20,9 @@ from kernqd.scheduling.rate import TokenBucket
 from kernqd.settings import Quotas, Settings, SettingsError
 from kernqd.state.accounts import Account, Accounts, token_hash, uid_key
 
+DAEMON = "_daemon"
+"""The key under which the daemon runs its own test kernel."""
+
 _ANONYMOUS = "anonymous"
 _LOCAL_PREFIX = "local."
 

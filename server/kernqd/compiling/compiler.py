@@ -27,7 +27,7 @@ from kernqd.compiling.process import Caps
 from kernqd.compiling.source import Source
 from kernqd.hardware import DeviceInfo
 from kernqd.settings import Settings
-from kernqd.users import User
+from kernqd.users import DAEMON, User
 
 Product = TypeVar("Product", Translated, Built)
 
@@ -136,7 +136,7 @@ class Compiler:
             error = outcome.error()
             error.details["cached"] = True
             raise error
-        async with self._pool.borrow(user.key) as process:
+        async with self._pool.borrow(None if user.key == DAEMON else user.key) as process:
             began, result = time.monotonic(), "cancelled"
             try:
                 product = await process.ask(request, kind, self._caps, subject)

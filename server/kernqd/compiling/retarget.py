@@ -44,7 +44,7 @@ def to_ptx(code: bytes, kernels: Sequence[Signature], device: DeviceInfo) -> byt
             raise spirv_to_cuda.refusal(kernel, "a name that PTX does not allow")
     text = spirv_to_cuda.translate(code, kernels)
     options = [
-        f"--gpu-architecture=compute_{cuda._capability(device, compiler.architectures())}",
+        f"--gpu-architecture=compute_{cuda.capability(device, compiler.architectures())}",
         "--std=c++17",
         "-default-device",
         "--disable-warnings",

@@ -37,7 +37,7 @@ class Execution:
     ) -> None:
         self._user, self._device, self._worker, self._emit = user, device, worker, emit
         self._time_limit, self._watchdog_seconds = time_limit, watchdog_seconds
-        self.ticket = Ticket(user.name)
+        self.ticket = Ticket(user.key)
         self.began: float | None = None
         self.on_device = False
         self.step = 0  # where it was when it failed

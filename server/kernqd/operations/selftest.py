@@ -18,7 +18,7 @@ from kernqd.jobs.life import Life
 from kernqd.jobs.programs import Program
 from kernqd.planning.request import Array, JobRequest, Launch, Layout, Region
 from kernqd.settings import Quotas, Settings
-from kernqd.users import User
+from kernqd.users import DAEMON, User
 from kernqd.workers.device import SharedDevice
 
 _SOURCES = {
@@ -35,7 +35,7 @@ _ITEMS = 64
 
 async def self_test(device: SharedDevice, compiler: Compiler, settings: Settings) -> None:
     """Raise `UNAVAILABLE` unless the result is right. The worker then serves as the spare."""
-    user = User("_daemon", "kernqd", Quotas())
+    user = User(DAEMON, "kernqd", Quotas())
     holdings = Holdings(user, [device])
     layout = Layout("i", 4, (_ITEMS,))
     launch = Launch("test", "test", (Region(0, layout),), (_ITEMS,), (8,))

@@ -8,10 +8,10 @@ from collections.abc import Iterator, Sequence
 
 from msgspec.structs import replace
 
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.dpcpp import datatypes, unit
 from kernqd.compiling.dpcpp.declarations import Declared
 from kernqd.compiling.source import Source
+from kernqd.diagnostics import compile_failed
 from kernqd.ir.signature import Parameter, Passing, Signature
 
 _VALUE_NAME = re.compile(r"__arg_(\w*)")

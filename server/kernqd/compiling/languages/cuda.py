@@ -6,9 +6,9 @@ import re
 from collections.abc import Sequence
 
 from kernq.errors import Error, Reason
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.nvrtc import advice, declarations, headers, kernels, probe, variables
 from kernqd.compiling.source import Source, Translation
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form
 from kernqd.ir.ptx.isolation import with_visible
@@ -61,7 +61,7 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
 
     included = headers.headers_for(source)
     options = [
-        f"--gpu-architecture=compute_{_capability(device, compiler.architectures())}",
+        f"--gpu-architecture=compute_{capability(device, compiler.architectures())}",
         f"--pre-include={headers.PRELUDE}",
         *source.options,
     ]
@@ -111,7 +111,7 @@ def _wrong_instance(name: str, log: str) -> Error:
     )
 
 
-def _capability(device: DeviceInfo, supported: list[int]) -> int:
+def capability(device: DeviceInfo, supported: list[int]) -> int:
     """Choose the newest target that the device can run: PTX also runs on later devices."""
     own = int(device.architecture.removeprefix("sm_"))
     if own < min(supported):

@@ -10,9 +10,9 @@ from typing import Any
 
 from kernq.errors import Error, Reason
 from kernqd import intel_runtime
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.languages.spirv import describe
 from kernqd.compiling.source import Source, Translation
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form
 

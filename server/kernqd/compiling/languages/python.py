@@ -11,11 +11,11 @@ from msgspec.structs import replace
 from kernq._units import counted
 from kernq.errors import Error, Reason
 from kernqd import toolchains
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.dpex import parameters
 from kernqd.compiling.dpex.interpreter import Built, Interpreter, Reply, Request
 from kernqd.compiling.languages.spirv import describe
 from kernqd.compiling.source import Instance, Source, Translation
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form, spirv
 from kernqd.ir.signature import DataType, Kind, Parameter, Passing, Signature

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.source import Source, Translation
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import Form, spirv
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from kernq.errors import Error
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.compiling.nvrtc.declarations import tokens_of
+from kernqd.diagnostics import compile_failed
 
 _SEND_KERNELS = (
     "Send only the __global__ and __device__ functions, with the types and constants that they "

@@ -13,7 +13,7 @@ from cuda import pathfinder
 from cuda.bindings import nvrtc
 
 from kernq.errors import Error, Reason
-from kernqd.compiling.diagnostics import compile_failed
+from kernqd.diagnostics import compile_failed
 
 _FILE_NAME = b"kernel.cu"
 

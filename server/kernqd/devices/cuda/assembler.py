@@ -10,7 +10,7 @@ from pathlib import Path
 from cuda import pathfinder
 from cuda.bindings import nvjitlink
 
-from kernqd.compiling.diagnostics import compile_failed
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir.ptx.reader import read
 from kernqd.ir.ptx.syntax import Function, Item, Module

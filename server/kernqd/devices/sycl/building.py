@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
-from kernqd.compiling.diagnostics import compile_failed
 from kernqd.devices.sycl.discovery import find, runtime
+from kernqd.diagnostics import compile_failed
 from kernqd.hardware import DeviceInfo
 from kernqd.ir import spirv
 
