@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from typing import Any
 
 from rich.console import Console
 from rich.progress import (
@@ -20,8 +21,8 @@ from kernq._follower import JobFollower
 _FRAME_SECONDS = 0.1
 
 
-def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) -> None:
-    deadline = math.inf if timeout is None else time.monotonic() + timeout
+def new_bar(console: Console, **options: Any) -> Progress:
+    """Its tasks need the field `note`."""
     columns = (
         TextColumn("{task.description}", markup=False),
         BarColumn(),
@@ -30,10 +31,12 @@ def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) ->
         TimeRemainingColumn(),
         TextColumn("{task.fields[note]}", markup=False),
     )
-    bar = Progress(
-        *columns, console=Console(stderr=True), auto_refresh=False, redirect_stdout=False
-    )
-    with bar:
+    return Progress(*columns, console=console, auto_refresh=False, redirect_stdout=False, **options)
+
+
+def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) -> None:
+    deadline = math.inf if timeout is None else time.monotonic() + timeout
+    with new_bar(Console(stderr=True)) as bar:
         task = bar.add_task(label, total=1.0, note="")
         while True:
             left = deadline - time.monotonic()
