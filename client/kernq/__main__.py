@@ -1,0 +1,3 @@
+from kernq.cli import main
+
+main()

@@ -1,0 +1,129 @@
+"""A kernel's arguments, as they are written on a command line."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import kernq
+from kernq._buffer import converted
+from kernq._steps import in_order
+from kernq.cli.files import Output, check_targets, load
+from kernq.errors import invalid
+
+_WORDS = {"true": True, "false": False}
+_FORMS = (
+    "Give a number, DTYPE:NUMBER, FILE.npy, inout:FILE.npy[:NEW.npy], "
+    "out:FILE.npy:SHAPE[:DTYPE], local:SHAPE[:DTYPE] or null."
+)
+
+
+class Arguments:
+    """`values` go to the kernel, and `outputs` are to be saved once it has run."""
+
+    def __init__(self, kernel: kernq.Kernel, words: Sequence[str], source: Path) -> None:
+        self.values: list[object] = []
+        self.outputs: list[Output] = []
+        self.unsaved: list[str] = []
+        """The inputs that the kernel may change, and whose changes go nowhere."""
+        self._inputs = [source]
+        for position, word in enumerate(_in_order(kernel, words)):
+            # The daemon refuses a wrong count, with the kernel's declaration.
+            parameter = kernel.parameters[position] if position < len(kernel.parameters) else None
+            name = (parameter and parameter.name) or str(position)
+            try:
+                self.values.append(self._value(word, name, parameter))
+            except (ValueError, MemoryError) as error:
+                raise invalid(f"Argument '{name}' is {word!r}: {error}", argument=name) from None
+        check_targets(self.outputs, self._inputs)
+
+    def _value(self, word: str, name: str, parameter: kernq.Parameter | None) -> object:
+        match word.split(":"):
+            case ["null"]:
+                return None
+            case ["local", shape, *dtype] if len(dtype) < 2:
+                return kernq.Local(parse_sizes(shape), _dtype(dtype, parameter))
+            case ["out", file, shape, *dtype] if len(dtype) < 2:
+                array = np.zeros(parse_sizes(shape), _dtype(dtype, parameter))
+                self.outputs.append(Output(name, _npy(file), array))
+                return kernq.Out(array)
+            case ["inout", file, *new] if len(new) < 2:
+                path = _npy(file)
+                target, array = _npy(new[0]) if new else path, self._load(path)
+                self.outputs.append(Output(name, target, array, replaces=path))
+                return kernq.InOut(array)
+            case [first, *_] if word.endswith(".npy") and first != "out":
+                if parameter and parameter.writable and parameter.passing == "global":
+                    self.unsaved.append(name)
+                return kernq.In(self._load(Path(word)))
+            case [numbers]:
+                return _numbers(numbers)
+            case [dtype_name, numbers] if dtype_name != "out":
+                dtype_ = _dtype([dtype_name], parameter)
+                return converted(_numbers(numbers), dtype_, f"Argument '{name}'")[()]
+        raise ValueError(f"that is no form of argument.\n{_FORMS}")
+
+    def _load(self, path: Path) -> np.ndarray[Any, Any]:
+        self._inputs.append(path)
+        return load(path)
+
+
+def parse_sizes(text: str) -> tuple[int, ...]:
+    if not re.fullmatch(r"\d[\d_]*([x,]\d[\d_]*)*", text):
+        raise ValueError(f"{text!r} is not a size such as 1024 or 640x480.")
+    return tuple(int(size.replace("_", "")) for size in re.split("[x,]", text))
+
+
+def _in_order(kernel: kernq.Kernel, words: Sequence[str]) -> Sequence[str]:
+    positional: list[str] = []
+    named: dict[str, str] = {}
+    for word in words:
+        name, equals, value = word.partition("=")
+        if not (equals and name.isidentifier()):
+            if named:
+                raise invalid(f"{word!r} has no name, and follows an argument that has one.")
+            positional.append(word)
+        elif name in named:
+            raise invalid(f"Argument '{name}' is given twice.", argument=name)
+        else:
+            named[name] = value
+    names = [parameter.name for parameter in kernel.parameters]
+    return in_order(kernel.name, names, tuple(positional), named) if named else positional
+
+
+def _npy(file: str) -> Path:
+    """The extension also catches a slip in the order of the fields."""
+    if not file.endswith(".npy"):
+        raise ValueError(f"{file!r} is not the name of a .npy file.\n{_FORMS}")
+    return Path(file)
+
+
+def _dtype(given: Sequence[str], parameter: kernq.Parameter | None) -> np.dtype[Any]:
+    name = given[0] if given else parameter and parameter.dtype
+    if not name:
+        raise ValueError("the kernel does not tell its dtype. Add one, such as :float32.")
+    # NumPy's "float" and "int" have 64 bits, which a C programmer would not expect.
+    if not re.fullmatch(r"bool|[a-z]+\d+", name) or name not in np.sctypeDict:
+        raise ValueError(f"{name!r} is not a dtype such as float32, int64, uint8 or bool.")
+    return np.dtype(name)
+
+
+def _numbers(text: str) -> object:
+    numbers = [_number(part) for part in text.split(",")]
+    return numbers if len(numbers) > 1 else numbers[0]
+
+
+def _number(text: str) -> complex:
+    if text in _WORDS:
+        return _WORDS[text]
+    with contextlib.suppress(ValueError):
+        return int(text, 16 if "0x" in text else 10)
+    for kind in (float, complex):
+        with contextlib.suppress(ValueError):
+            return kind(text)
+    raise ValueError(f"that is neither a number nor a .npy file.\n{_FORMS}")

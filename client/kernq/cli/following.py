@@ -1,0 +1,61 @@
+"""Watches a job to its end, and tells how it went."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
+
+import kernq
+from kernq._units import counted
+from kernq.cli.output import as_plain, console, harmless, print_json, say, show_seconds
+
+if TYPE_CHECKING:
+    from kernq.cli.files import Output
+
+
+def follow(job: kernq.Job, label: str, as_json: bool) -> kernq.Report:
+    """What the kernel prints goes to standard output as it comes, unless that is for JSON."""
+    from kernq._progress import new_bar
+
+    screen, on_terminal = console(stderr=True), sys.stdout.isatty()
+    bar = new_bar(screen, transient=True, disable=not screen.is_terminal)
+    task = bar.add_task(harmless(label), total=1.0, note="")
+    try:
+        bar.start()
+        for event in job.events():
+            note = harmless(event.text) if event.kind == "waiting" else ""
+            bar.update(task, completed=event.fraction, note=note, refresh=True)
+            if note and bar.disable and not as_json:
+                say(note, "waiting")
+            if event.kind != "output" or as_json:
+                continue
+            if on_terminal:
+                bar.live.stop()  # The two would share a line.
+            print(harmless(event.text) if on_terminal else event.text, end="", flush=True)
+            if event.text.endswith("\n"):
+                bar.start()
+    finally:
+        bar.live.stop()
+    return job.result()
+
+
+def conclude(id: str, report: kernq.Report, saved: Sequence[Output], as_json: bool) -> None:
+    if as_json:
+        print_json({"job": id, **as_plain(report), "saved": {o.name: o.path for o in saved}})
+        return
+    if report.output[-1:] not in ("", "\n") and sys.stdout.isatty():
+        print()
+    for note in report.notes:
+        say(note, "note", "yellow")
+    say(summary(report))
+    for output in saved:
+        array = output.array
+        say(f"Saved {output.name}, {array.dtype}{list(array.shape)}, as {output.path}.")
+
+
+def summary(report: kernq.Report) -> str:
+    return (
+        f"Ran on {report.device} for {show_seconds(report.device_seconds)}, "
+        f"in {counted(report.slices, 'slice')}."
+    )

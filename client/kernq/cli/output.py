@@ -1,0 +1,78 @@
+"""Writing to the terminal. Much of the text comes from kernels and other users: none is trusted."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+import os
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from rich.console import Console, RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from kernq.errors import Error
+
+Cell = str | RenderableType
+
+# The controls but for tabs and line ends, and the marks that turn the direction of text.
+_CONTROLS = re.compile(r"\r(?!\n)|[\0-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_UNLIMITED_WIDTH = 1000
+
+
+def harmless(text: str) -> str:
+    """Spell out what a terminal would obey."""
+    return _CONTROLS.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def console(stderr: bool = False) -> Console:
+    made = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    if not made.is_terminal:
+        made.width = _UNLIMITED_WIDTH  # Rows stay whole, for grep.
+    return made
+
+
+def say(text: str, label: str = "", style: str = "bold", stderr: bool = True) -> None:
+    line = Text.assemble((harmless(f"{label}: ") if label else "", style), harmless(text))
+    console(stderr).print(line, soft_wrap=True)
+
+
+def cell(text: str, style: str = "") -> Text:
+    return Text(harmless(text).replace("\n", " "), style)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
+    """A heading that starts with ">" is over figures. The first column is never cut short."""
+    made = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        made.add_column(
+            heading.removeprefix(">"),
+            justify="right" if heading.startswith(">") else "left",
+            no_wrap=not made.columns,
+        )
+    for row in rows:
+        made.add_row(*(cell(item) if isinstance(item, str) else item for item in row))
+    return made
+
+
+def show_seconds(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds * 1000:.3g} ms" if seconds > 0 else "0 s"
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, default=as_plain))
+
+
+def as_plain(value: Any) -> Any:
+    """What JSON has for one of kernq's objects. A report's arrays go to files instead."""
+    if isinstance(value, Error):
+        return {"reason": value.reason, "message": value.message, "details": value.details}
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    names = [field.name for field in dataclasses.fields(value)]
+    return {name: getattr(value, name) for name in names if name != "arrays"}
