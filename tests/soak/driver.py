@@ -37,10 +37,10 @@ def soak(plan, **settings):
     daemon = Daemon(folder, {"TMPDIR": str(folder / "tmp")}, **own | settings)
     tokens = _add_users(daemon, plan.users)
     tally, rests, worked = Tally(), [], 0.0
-    device = {"before": gauges.device_mib(plan.backend)}
+    device = {"before": gauges.device_mib(plan)}
     try:
         daemon.start()
-        device["ready"] = gauges.device_mib(plan.backend)
+        device["ready"] = gauges.device_mib(plan)
         for lap in range(1, plan.laps + 1):
             jobs = plan.jobs * lap // plan.laps - tally.checked.total()
             began = time.monotonic()
@@ -50,18 +50,19 @@ def soak(plan, **settings):
                 tally.faults.append(f"The daemon died: {daemon.log()[-2000:]}")
             if tally.faults:
                 break
-            rests.append(gauges.rest(daemon, plan.backend, tally.faults))
+            rests.append(gauges.rest(daemon, plan, tally.faults))
             print(f"lap {lap}: {tally.checked.total()} jobs, {rests[-1]}", file=sys.stderr)
     finally:
         try:
             daemon.stop()
         except AssertionError as error:
             tally.faults.append(f"The daemon did not stop cleanly, or logged a bug: {error}")
-    gauges.settled(lambda: gauges.device_mib(plan.backend) <= device["before"])
-    device["after"] = gauges.device_mib(plan.backend)
+    gauges.settled(lambda: gauges.device_mib(plan) <= device["before"])
+    device["after"] = gauges.device_mib(plan)
 
     ends = daemon.events("job ended")
-    faults = [*tally.faults, *audit_ends(tally.outcomes, ends), *audit_levels(rests, device)]
+    faults = [*tally.faults, *audit_ends(tally.outcomes, ends), *audit_levels(rests)]
+    faults += audit_device(rests, device)
     if faults:
         print(f"The daemon's log and state are kept in {folder}.", file=sys.stderr)
     else:
@@ -76,7 +77,7 @@ def soak(plan, **settings):
         "ended": dict(Counter(end["result"] for end in ends).most_common()),
         "mishaps": dict(tally.mishaps),
         "at_rest": {name: [rest[name] for rest in rests] for name in rests[0]} if rests else {},
-        "device_mib": device if plan.backend == "cuda" else None,
+        "device_mib": device if plan.watches_card else None,
         "faults": faults[:_SHOWN_FAULTS],
     }
 
@@ -96,14 +97,18 @@ def audit_ends(outcomes, ends):
             yield f"Job {id} ended with {results[0]}. Its client heard {told}."
 
 
-def audit_levels(rests, device):
-    """Nothing has grown since warm-up, and the device's memory is back where it began."""
+def audit_levels(rests):
+    """Nothing has grown since warm-up."""
     if len(rests) > 1:
         for name, slack in gauges.SLACK.items():
             levels = [rest[name] for rest in rests]
             if levels[-1] > max(levels[:-1][:2]) + slack:
                 yield f"The daemon's {name} grew: {levels}."
-    last = rests[-1]["device_mib"] if rests else 0
+
+
+def audit_device(rests, device):
+    """Its memory is back where it began: with the daemon at rest, and with the daemon gone."""
+    last = rests[-1].get("device_mib", 0) if rests else 0
     if max(last - device["ready"], device["after"] - device["before"]) > gauges.DEVICE_SLACK_MIB:
         yield f"Device memory is not back: {device}, and {last} at the last rest."
 

@@ -22,6 +22,11 @@ class Plan:
     drop_seconds: float = _option(4.0, "mean time between drops of each relay's connection")
     outages: float = _option(0.03, "the share of drops that last too long to be mended")
     hang_seconds: float = _option(120.0, "a round that takes longer has hung")
+    own_card: int = _option(1, "0 if other programs use the card, so its memory cannot be audited")
+
+    @property
+    def watches_card(self):
+        return self.backend == "cuda" and bool(self.own_card)
 
     @property
     def quota(self):

@@ -106,14 +106,8 @@ class Session:
             yield
         except kernq.Error as error:
             self.ended(find_id(), error, refusal)
-            written = [
-                span for spans in error.details.get("written", {}).values() for span in spans
-            ]
             for (array, right), old in zip(expected, before, strict=True):
-                fine = array == old
-                for start, stop in written:
-                    fine[start:stop] |= array[start:stop] == right[start:stop]
-                assert fine.all(), f"a failed job changed its arrays: {error}"
+                _check_left_alone(array, old, right, error)
             if error.reason == refusal:
                 self.count()
         else:
@@ -142,5 +136,16 @@ class Session:
                     cause in error.message for cause in ("SIGKILL", "connection", "127.0.0.1")
                 )
             case reason:
-                explained = cancelled and reason == "CANCELLED"
+                # A detached job is cancelled if an outage comes before it has all its inputs.
+                asked = cancelled or (self._kind == "detached" and "has gone" in error.message)
+                explained = asked and reason == "CANCELLED"
         assert explained, f"an unexpected error: {error}"
+
+
+def _check_left_alone(array, old, right, error):
+    """Only rows that the error names may have changed, and only to their right values."""
+    fine = array == old
+    for spans in error.details.get("written", {}).values():
+        for start, stop in spans:
+            fine[start:stop] |= array[start:stop] == right[start:stop]
+    assert fine.all(), f"a failed job changed its arrays: {error}"

@@ -44,6 +44,12 @@ class WorkerMemory:
         for tray in range(m.TRAYS):
             self._trays.put_nowait(tray)
         self._lost: Error | None = None
+        self._last_step = 0
+
+    @property
+    def current_step(self) -> int:
+        """The worker keeps this beside the trays, where it outlasts a crash."""
+        return self._last_step if self._lost else int(m.CURRENT_STEP.unpack_from(self.shared)[0])
 
     def new_handle(self) -> int:
         self.live.add(handle := next(self._handles))
@@ -73,7 +79,8 @@ class WorkerMemory:
             for start in range(0, len(chunk), m.TRAY_BYTES):
                 part = memoryview(chunk)[start : start + m.TRAY_BYTES]
                 tray = await self._trays.get()
-                self.shared[m.tray_span(tray, len(part))] = part
+                if not self._lost:
+                    self.shared[m.tray_span(tray, len(part))] = part
                 flight.append(self._ask(m.Transfer(handle, offset, len(part), tray, True)))
                 offset += len(part)
                 if len(flight) > _AHEAD:
@@ -114,7 +121,9 @@ class WorkerMemory:
 
     def fail_all(self, lost: Error) -> None:
         self._descriptors.close()
-        self._lost = lost
+        self._last_step, self._lost = self.current_step, lost
+        # Lost buffers and cycles keep this object for long, and must not keep the trays.
+        self.shared.close()
         self.live.clear()
         while self._pending:
             self._settle(*self._pending.popleft(), lost)

@@ -82,8 +82,7 @@ class Worker:
 
     @property
     def current_step(self) -> int:
-        step: int = m.CURRENT_STEP.unpack_from(self.memory.shared)[0]
-        return step
+        return self.memory.current_step
 
     def send(self, request: m.RunRequest) -> None:
         self._channel.send(request)

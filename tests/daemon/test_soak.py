@@ -1,0 +1,80 @@
+"""A short soak, proof that its audits can fail, and the faults that longer soaks have found."""
+
+import numpy as np
+import pytest
+
+from tests.soak import gauges
+from tests.soak.driver import audit_ends, audit_levels, soak
+from tests.soak.plan import Plan
+from tests.soak.rounds import WEIGHTS
+from tests.soak.session import Session
+from tests.support.daemon import eventually, failure
+
+
+def test_a_short_soak(backend):
+    plan = Plan(
+        jobs=600,
+        seconds=12,
+        clients=4,
+        users=2,
+        processes=1,
+        backend=backend,
+        laps=2,
+        drop_seconds=1,
+        outages=0,
+        hang_seconds=60,
+        own_card=0,
+    )
+    figures = soak(plan)
+    assert not figures["faults"], "\n".join(figures["faults"])
+    assert figures["checked_by_kind"].keys() == {round.__name__ for round in WEIGHTS}
+    assert figures["mishaps"].keys() & {"workers killed", "compilers killed"}
+
+
+@pytest.mark.parametrize(
+    ("told", "logged", "sound"),
+    [
+        ("ok", ["ok"], True),
+        ("UNAVAILABLE", [], True),
+        ("ok", [], False),
+        ("ok", ["ok", "ok"], False),
+        ("ok", ["CANCELLED"], False),
+        ("CANCELLED", ["INTERNAL"], False),
+    ],
+)
+def test_the_audit_of_ends(told, logged, sound):
+    ends = [{"job": "a", "result": result} for result in logged]
+    assert any(audit_ends({"a": told}, ends)) != sound
+
+
+@pytest.mark.parametrize("name", gauges.SLACK)
+def test_the_audit_of_levels(name):
+    level = dict.fromkeys(gauges.SLACK, 10)
+    risen = level | {name: 11 + gauges.SLACK[name]}
+    assert not any(audit_levels([level, risen, risen]))
+    assert name in next(audit_levels([level, level, risen]))
+
+
+def test_a_session_notices_a_wrong_result(daemon):
+    def wrong(session):
+        data = session.integers(8)
+        session.run([session.program["add"].step(data, 1, global_size=7)], [(data, data + 1)])
+
+    session = Session(daemon.address, None, seed=0, quota=0)
+    assert session.play(wrong) == 0
+    session.close()
+    assert "not equal" in session.tally.faults[0]
+
+
+def test_a_lost_buffer_does_not_keep_its_workers_shared_memory(daemon, gpu):
+    buffer = gpu.to_device(np.ones(1000, np.int32))
+    for worker in daemon.children("workers"):
+        gauges.kill(worker)
+
+    def one_lot_of_trays_for_each_worker():
+        trays = gauges.shared_memory(daemon.pid, "/memfd:kernqd-trays")
+        return len(trays) == len(daemon.children("workers"))
+
+    eventually(one_lot_of_trays_for_each_worker)
+    failure("BUFFER_LOST", buffer.read)
+    failure("BUFFER_LOST", buffer.write, np.ones(1000, np.int32))
