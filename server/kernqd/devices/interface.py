@@ -50,7 +50,19 @@ class LocalMemory:
     size: int
 
 
-Argument = bytes | Memory | LocalMemory | None
+@dataclass(frozen=True, slots=True)
+class Interior:
+    """A pointer into an allocation. SYCL drivers do not take one as plain bytes."""
+
+    memory: Memory
+    offset: int
+
+    @property
+    def address(self) -> int:
+        return self.memory.address + self.offset
+
+
+Argument = bytes | Memory | Interior | LocalMemory | None
 """One parameter's value: its own bytes, a pointer, local memory, or a null pointer."""
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from kernq.errors import Error, Reason
-from kernqd.devices.interface import Argument, LocalMemory
+from kernqd.devices.interface import Argument, Interior, LocalMemory
 from kernqd.devices.virtual import AddressSpace, Window, pack
 from kernqd.planning.plan import Launch, LocalBytes, Pointers, View
 from kernqd.workers.heap import Allocation, Heap
@@ -23,10 +23,7 @@ class Binding:
         arguments: list[Argument] = []
         for parameter, bound in enumerate(self._step.arguments):
             if isinstance(bound, View):
-                if self._space or bound.offset:
-                    arguments.append(pack(self._address(bound, parameter, -1)))
-                else:
-                    arguments.append(self._slots[bound.slot].memory)
+                arguments.append(self._pointer(bound, parameter))
             elif isinstance(bound, Pointers):
                 arguments.append(self._table(bound, parameter))
             else:
@@ -59,6 +56,12 @@ class Binding:
             self._tables.pop().memory.free()
         if self._space:
             self._space.free()
+
+    def _pointer(self, view: View, parameter: int) -> Argument:
+        if self._space:
+            return pack(self._address(view, parameter, -1))
+        memory = self._slots[view.slot].memory
+        return Interior(memory, view.offset) if view.offset and view.size else memory
 
     def _table(self, pointers: Pointers, parameter: int) -> Argument:
         rows = [self._address(view, parameter, row) for row, view in enumerate(pointers.rows)]

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 from kernq.errors import Error, Reason
 from kernqd.devices import interface
-from kernqd.devices.interface import Argument, Grid, LocalMemory
+from kernqd.devices.interface import Argument, Grid, Interior, LocalMemory
 from kernqd.devices.sycl.building import build, kernel_of
 from kernqd.devices.sycl.discovery import find, runtime
 from kernqd.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
@@ -70,6 +70,9 @@ class Module:
         handle = kernel_of(self._program, signature.symbol)
         return Kernel(self._device, handle, signature, self._sliceable)
 
+    def variable(self, symbol: str) -> Memory:
+        raise Error(Reason.UNSUPPORTED, "On a SYCL device only kernels can reach a global variable.")
+
     def unload(self) -> None:
         """The code goes with the last reference, which a kernel may still hold."""
         self._program = None
@@ -127,6 +130,8 @@ class Launch:
 def _convert(argument: Argument) -> Any:
     if isinstance(argument, Memory):
         return argument.allocation
+    if isinstance(argument, Interior):
+        return cast(Memory, argument.memory).rest_from(argument.offset)
     if isinstance(argument, LocalMemory):
         return runtime().LocalAccessor("u1", (max(argument.size, 1),))
     return runtime().RawKernelArg(_NULL if argument is None else argument)

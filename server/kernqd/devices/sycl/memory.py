@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
@@ -86,6 +87,15 @@ class Memory:
     def fill(self, offset: int, size: int, byte: int) -> None:
         if size:
             self._mover.fill(self._span(offset, size), byte, size)
+
+    def rest_from(self, offset: int) -> Any:
+        """Return a dpctl object for the bytes from `offset` on, which keeps the whole alive."""
+        interface = self.allocation.__sycl_usm_array_interface__ | {
+            "data": (self._span(offset, 1), True),
+            "shape": (self._size - offset,),
+        }
+        holder = SimpleNamespace(__sycl_usm_array_interface__=interface, whole=self.allocation)
+        return runtime().memory.MemoryUSMDevice(holder)
 
     def free(self) -> None:
         """dpctl frees it with the last reference, which a launch may still hold."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -58,6 +59,7 @@ class Stream:
         self._free = [_Block(a, marks.Marks(address_of(a))) for a in allocations]
         self._in_flight: deque[Piece] = deque()
         self._alarm = Alarm()
+        self._free_from = 0.0
 
     def start_whole(self, call: Call) -> Piece:
         return self._submit(call, None, 0, None)
@@ -78,9 +80,11 @@ class Stream:
             raise ValueError("pieces are waited for once each, oldest first")
         piece.event.wait()  # releases the GIL
         self._in_flight.popleft()
-        self._alarm.cancel()
-        if self._in_flight:
-            self._start_clock(self._in_flight[0])
+        if piece.block:
+            self._alarm.cancel(piece.block.marks)
+        self._free_from = time.monotonic()
+        for queued in self._in_flight:
+            self._start_clock(queued)
         if piece.event.execution_status != self._complete:
             raise Error(
                 Reason.KERNEL_FAULT,
@@ -104,10 +108,15 @@ class Stream:
             ) from None
         piece = Piece(self, call, event, block, groups, budget)
         self._in_flight.append(piece)
-        if len(self._in_flight) == 1:
-            self._start_clock(piece)
+        self._start_clock(piece)
         return piece
 
     def _start_clock(self, piece: Piece) -> None:
+        """A queued piece is timed from the latest that the one before it should end.
+
+        That cannot wait until the end is seen: on the CPU device, a thread that waits for one
+        piece joins in the work, and may not return until the next is done too.
+        """
         if piece.block is not None and piece.budget is not None:
-            self._alarm.set(piece.block.marks, piece.budget)
+            self._free_from = max(self._free_from, time.monotonic()) + piece.budget
+            self._alarm.set(piece.block.marks, self._free_from)
