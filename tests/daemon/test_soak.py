@@ -1,8 +1,15 @@
 """A short soak, proof that its audits can fail, and the faults that longer soaks have found."""
 
+import asyncio
+
 import numpy as np
 import pytest
 
+from kernqd.jobs.exchange import Exchange, Loan
+from kernqd.jobs.holdings import Holdings
+from kernqd.jobs.job import Job
+from kernqd.settings import Quotas, Settings
+from kernqd.users import User
 from tests.soak import gauges
 from tests.soak.driver import audit_ends, audit_levels, soak
 from tests.soak.plan import Plan
@@ -78,3 +85,18 @@ def test_a_lost_buffer_does_not_keep_its_workers_shared_memory(daemon, gpu):
     eventually(one_lot_of_trays_for_each_worker)
     failure("BUFFER_LOST", buffer.read)
     failure("BUFFER_LOST", buffer.write, np.ones(1000, np.int32))
+
+
+def test_a_cancel_that_comes_with_the_end_of_an_upload_is_not_lost():
+    async def scene():
+        user, loan = User("u", "u", Quotas()), Loan({}, [])
+        exchange = Exchange(Job("j", user, lambda job: None), Holdings(user, []), Settings())
+        waiting = asyncio.create_task(exchange.wait(loan))
+        for _ in range(3):
+            await asyncio.sleep(0)
+        loan.done.set()
+        waiting.cancel()
+        await asyncio.wait([waiting])
+        return waiting.cancelled()
+
+    assert asyncio.run(scene())

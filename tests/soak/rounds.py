@@ -103,6 +103,7 @@ def detached(session):
             job = session.gpu.job(job.id)
         session.maybe_cancel(job)
         fetched[:] = job.result().arrays["data"]
+    session.connect()
     session.gpu.delete_result(job.id)
 
 
@@ -115,10 +116,10 @@ def fresh(session):
 
 def endless(session):
     """A job that would take hours is cancelled, or its client walks away."""
-    out = np.zeros(1, np.uint32)
+    out = np.zeros(session.random.choice([1, 300_000]), np.uint32)
     job = session.program["endure"].submit(out, global_size=1 << 36, local_size=64)
     with session.checking([(out, out.copy())], lambda: job.id, refusal="CANCELLED"):
-        if session.random.random() < 0.7:
+        if session.random.random() < 0.5:
             next(event for event in job.events() if event.kind not in ("queued", "waiting"))
         session.will_cancel(job)
         job.cancel() if session.random.random() < 0.6 else session.close()

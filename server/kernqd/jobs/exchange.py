@@ -71,7 +71,9 @@ class Exchange:
         since = monotonic()
         while not loan.done.is_set():
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(loan.done.wait(), self._patience(since))
+                # Python 3.11's `wait_for` would swallow a cancel that came together with `done`.
+                async with asyncio.timeout(self._patience(since)):
+                    await loan.done.wait()
         self._take_back(loan)
         for holder in loan.holders.values():
             while holder.uses:  # noqa: ASYNC110 (only a client that misbehaves gets here)
