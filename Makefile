@@ -23,8 +23,15 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: setup
-	$(BIN)/python -m benchmarks
+bench: .venv/peers/installed
+	.venv/peers/bin/kernqd toolchain install python
+	.venv/peers/bin/python -m benchmarks $(BENCH)
+
+.venv/peers/installed: pyproject.toml requirements/dev.txt requirements/bench.txt | $(BIN)/uv
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/peers
+	$(INSTALL) --python .venv/peers/bin/python --requirement requirements/dev.txt \
+		--requirement requirements/bench.txt --editable '.[sycl,cuda]'
+	touch $@
 
 stubs: $(GENERATOR)/installed
 	PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" python -m grpc_tools.protoc -Iproto \

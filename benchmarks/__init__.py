@@ -1,0 +1,1 @@
+"""kernq beside its peers. Run `python -m benchmarks --help` from the checkout."""

@@ -1,0 +1,1 @@
+"""What every subject shares: daemons, kernels, timing, and the table of results."""

@@ -1,0 +1,148 @@
+"""Results, their verdicts and their table. Pure."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
+
+_PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
+_FEWEST_FOR_QUARTILES = 8
+
+
+@dataclass(frozen=True)
+class Figure:
+    """A percentile of some samples, and their quartiles, or their extremes if they are few."""
+
+    value: float
+    low: float
+    high: float
+    count: int
+
+    @classmethod
+    def of(cls, samples: Sequence[float], unit: str, percentile: float = 50) -> Figure:
+        """Times are given in seconds, whatever the unit that they are shown in."""
+        edge = 25 if len(samples) >= _FEWEST_FOR_QUARTILES else 0
+        scaled = np.multiply(samples, _PER_SECOND.get(unit, 1))
+        value, low, high = np.percentile(scaled, [percentile, edge, 100 - edge]).tolist()
+        return cls(value, low, high, len(samples))
+
+    def show(self, unit: str) -> str:
+        spread = f" ({_number(self.low)} to {_number(self.high)}, n={self.count})"
+        return f"{_number(self.value)} {unit}{spread if self.count > 1 else ''}"
+
+
+@dataclass(frozen=True)
+class Row:
+    work: str
+    unit: str = ""
+    ours: Figure | None = None
+    peer: str = ""
+    theirs: Figure | None = None
+    compare: Literal["ratio", "excess", "distance", "alone"] = "ratio"
+    at_most: float | None = None
+    at_least: float | None = None
+    failure: str = ""
+    note: str = ""
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Row:
+        figures = {side: Figure(**fields[side]) for side in ("ours", "theirs") if fields[side]}
+        return cls(**fields | figures)
+
+    @property
+    def score(self) -> float | None:
+        """The number that the target is about."""
+        if self.ours and self.compare == "alone":
+            return self.ours.value
+        if not (self.ours and self.theirs):
+            return None
+        if self.compare == "ratio":
+            return self.ours.value / self.theirs.value
+        excess = self.ours.value - self.theirs.value
+        return excess if self.compare == "excess" else abs(excess)
+
+    @property
+    def target(self) -> float | None:
+        return self.at_least if self.at_most is None else self.at_most
+
+    @property
+    def verdict(self) -> str:
+        if self.failure:
+            return "failed"
+        if self.score is None:
+            return "not run"
+        if self.at_most is not None:
+            return "met" if self.score <= self.at_most else "missed"
+        if self.at_least is not None:
+            return "met" if self.score >= self.at_least else "missed"
+        return "shown"
+
+    def show(self, score: float) -> str:
+        if self.compare == "ratio":
+            return f"{_number(score)}x"
+        return f"{_number(score)} {'points' if self.unit == '%' else self.unit}"
+
+    def markdown(self) -> str:
+        sign = "≥" if self.at_most is None else "≤"
+        verdict = f"**{self.verdict}**" if self.verdict in ("missed", "failed") else self.verdict
+        cells = [
+            self.work,
+            self.ours.show(self.unit) if self.ours else "",
+            self.peer,
+            self.theirs.show(self.unit) if self.theirs else "",
+            "" if self.score is None else self.show(self.score),
+            "" if self.target is None else f"{sign} {self.show(self.target)}",
+            ": ".join(filter(None, [verdict, self.failure or self.note])),
+        ]
+        return f"| {' | '.join(' '.join(c.replace('|', '/').split()) for c in cells)} |"
+
+
+@dataclass(frozen=True)
+class Results:
+    """One run on one machine."""
+
+    device: str
+    host: str
+    quick: bool
+    rows: list[Row]
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Results:
+        return cls(**fields | {"rows": [Row.from_json(row) for row in fields["rows"]]})
+
+    def markdown(self) -> str:
+        warning = " A quick run: its sizes are too small to judge by." * self.quick
+        return "\n".join(
+            [
+                f"### {self.device}\n\nHost: {self.host}.{warning}\n",
+                "| Work | Measured | Beside | Its figure | Result | Target | Verdict |",
+                "|---|---|---|---|---:|---:|---|",
+                *(row.markdown() for row in self.rows),
+            ]
+        )
+
+
+def merged(runs: Sequence[Results]) -> list[Results]:
+    """Join the runs on each machine. A later row replaces an earlier one for the same work."""
+    machines: dict[tuple[str, str, bool], dict[tuple[str, str], Row]] = {}
+    for run in runs:
+        rows = machines.setdefault((run.device, run.host, run.quick), {})
+        rows |= {(row.work, row.peer): row for row in run.rows}
+    return [Results(*machine, list(rows.values())) for machine, rows in machines.items()]
+
+
+def between_markers(page: str, text: str) -> str:
+    before, _, rest = page.partition(BEGIN)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise ValueError(f"The page needs the line {BEGIN}, and later {END}.")
+    return f"{before}{BEGIN}\n{text}\n{END}{after}"
+
+
+def _number(value: float) -> str:
+    return f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.4g}"

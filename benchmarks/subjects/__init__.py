@@ -1,0 +1,13 @@
+"""One module a subject. Each has `measure(bench)`, which records rows as they come."""
+
+NAMES = (
+    "long_kernels",
+    "small_jobs",
+    "steps",
+    "sharing",
+    "startup",
+    "python_kernels",
+    "transfers",
+    "addresses",
+    "tiles",
+)

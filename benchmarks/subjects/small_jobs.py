@@ -1,0 +1,124 @@
+"""4 KiB in and out over TCP: how long one job takes, and how many go through in a second."""
+
+import importlib.util
+import os
+import time
+from collections import deque
+from contextlib import ExitStack, closing
+from functools import partial
+
+import numpy as np
+
+from benchmarks.harness.kernels import GROUP, SMALL, Served, require, small_job
+from benchmarks.harness.processes import Remote
+from benchmarks.harness.timing import interleave, sleep_until
+from benchmarks.peers import bare_grpc
+
+_CLIENTS, _IN_FLIGHT = 8, 16
+_RAY = "a Ray actor with PyOpenCL"
+_RAY_VARIABLES = {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0", "RAY_USAGE_STATS_ENABLED": "0"}
+_DATA = np.arange(SMALL, dtype=np.int32)
+
+
+def measure(bench):
+    with ExitStack() as stack:
+        daemon = stack.enter_context(bench.daemon())
+        login = bench.backend, daemon.tcp, daemon.user("add", "ada")
+        submitters = {"kernq": partial(_submitter, *login)}
+        if not (why_not := _why_no_ray(bench)):
+            with bench.attempt(_RAY):
+                # Ray reads these as it is imported: stay on loopback, and out of the real home.
+                os.environ.update(_RAY_VARIABLES, HOME=bench.scratch)
+                from benchmarks.peers import ray_actor
+
+                address = stack.enter_context(ray_actor.cluster(bench.scratch))
+                submitters["ray"] = partial(ray_actor.submitter, address)
+        with bench.attempt("A small job"):
+            _latency(bench, login, submitters.get("ray"), why_not)
+        _throughput(bench, submitters, why_not)
+
+
+def _why_no_ray(bench):
+    if bench.backend != "sycl":
+        return "Ray is measured on the CPU only"
+    if not all(map(importlib.util.find_spec, ("ray", "pyopencl"))):
+        return "Ray or PyOpenCL is not installed"
+    return "" if bench.isolated else "no network namespace could be made for Ray"
+
+
+def _latency(bench, login, ray, why_not):
+    with (
+        Served(*login) as served,
+        Remote(bare_grpc.Server) as server,
+        closing(bare_grpc.Client(server.listen().result())) as bare,
+    ):
+        contenders = {
+            "kernq": partial(round_trip, small_job(served)),
+            "echo": partial(round_trip, lambda a: np.frombuffer(bare.echo(a.tobytes()), "i4"), 0),
+        }
+        if ray:
+            submit = ray()
+            contenders["ray"] = partial(round_trip, lambda data: submit(data)())
+        times = interleave(contenders, bench.pick(sycl=20, cuda=6, quick=1), burst=100, warm=50)
+    ours = "A small job over TCP, p50", "µs", times["kernq"]
+    bench.record(*ours, "an echo on a bare grpcio stream", times["echo"], at_most=2.5)
+    bench.record(*ours, _RAY, times.get("ray"), at_most=0.7, note=why_not)
+
+
+def round_trip(call, added=1):
+    data, start = _DATA.copy(), time.perf_counter()
+    result = call(data)
+    seconds = time.perf_counter() - start
+    require(np.array_equal(result, _DATA + added))
+    return seconds
+
+
+def _throughput(bench, submitters, why_not):
+    seconds = bench.pick(sycl=3, cuda=1, quick=0.5)
+
+    def rate(clients):
+        start = time.monotonic() + 0.05
+        counts = [client.run(start, start + seconds) for client in clients]
+        return sum(count.result() for count in counts) / seconds
+
+    with ExitStack() as stack:
+        crowds = {
+            name: [stack.enter_context(Remote(_Pipeline, submitter)) for _ in range(_CLIENTS)]
+            for name, submitter in submitters.items()
+        }
+        for clients in crowds.values():
+            for client in clients:
+                client.made.result()
+        contenders = {name: partial(rate, clients) for name, clients in crowds.items()}
+        rates = interleave(contenders, bench.pick(sycl=4, cuda=2, quick=1))
+    work = f"Small jobs from {_CLIENTS} pipelining clients"
+    bench.record(work, "a second", rates["kernq"], _RAY, rates.get("ray"), at_least=2, note=why_not)
+
+
+def _submitter(*login):
+    add = Served(*login).program["add"]
+
+    def submit(data):
+        job = add.submit(data, 1, global_size=SMALL, local_size=GROUP)
+        return lambda: job.result() and data
+
+    return submit
+
+
+class _Pipeline:
+    def __init__(self, submitter):
+        self._submit = submitter()
+        for _ in range(_IN_FLIGHT):
+            self._submit(_DATA.copy())()
+
+    def run(self, start, stop):
+        """Return how many jobs ended between the two moments."""
+        sleep_until(start)
+        waits = deque(self._submit(_DATA.copy()) for _ in range(_IN_FLIGHT))
+        count, right = 0, _DATA + 1
+        while waits:
+            require(np.array_equal(waits.popleft()(), right))
+            if time.monotonic() < stop:
+                count += 1
+                waits.append(self._submit(_DATA.copy()))
+        return count
