@@ -6,7 +6,7 @@ INSTALL := $(BIN)/uv pip install --quiet --compile-bytecode
 GENERATOR := .venv/generator
 STUBS_TO ?= client
 
-.PHONY: setup demo test lint stubs check-stubs bench
+.PHONY: setup demo test lint stubs check-stubs settings-page bench
 
 setup: .venv/installed
 
@@ -38,6 +38,9 @@ stubs: $(GENERATOR)/installed
 		--python_out=$(STUBS_TO) --mypy_out=quiet:$(STUBS_TO) proto/kernq/v1/*.proto
 	PATH="$(CURDIR)/$(GENERATOR)/bin:$$PATH" python -m grpc_tools.protoc -Iproto \
 		--grpc_python_out=$(STUBS_TO) --mypy_grpc_out=quiet:$(STUBS_TO) proto/kernq/v1/service.proto
+
+settings-page: setup
+	$(BIN)/python -m tests.support.settings_page > docs/settings.md
 
 check-stubs:
 	rm -rf .venv/fresh-stubs && mkdir -p .venv/fresh-stubs

@@ -62,8 +62,8 @@ class Daemon:
         lines = [f"{k} = {json.dumps(v, default=str)}\n" for k, v in self.settings.items()]
         self.config.write_text("".join(lines))
 
-    def start(self):
-        command = [sys.executable, "-m", "kernqd", "serve", "--config", self.config]
+    def start(self, program=("-m", "kernqd")):
+        command = [sys.executable, *program, "serve", "--config", self.config]
         with (self.folder / "log").open("wb") as log:
             self._process = subprocess.Popen(command, env=environment(**self._env), stderr=log)
         eventually(lambda: self.events("ready") or self._process.poll() is not None, 150)
