@@ -5,6 +5,7 @@ import asyncio
 import numpy as np
 import pytest
 
+import kernq
 from kernqd.jobs.exchange import Exchange, Loan
 from kernqd.jobs.holdings import Holdings
 from kernqd.jobs.job import Job
@@ -15,6 +16,7 @@ from tests.soak.driver import audit_ends, audit_levels, soak
 from tests.soak.plan import Plan
 from tests.soak.rounds import WEIGHTS
 from tests.soak.session import Session
+from tests.support import portable
 from tests.support.daemon import eventually, failure
 
 
@@ -100,3 +102,16 @@ def test_a_cancel_that_comes_with_the_end_of_an_upload_is_not_lost():
         return waiting.cancelled()
 
     assert asyncio.run(scene())
+
+
+def test_tiles_shrink_if_a_buffer_is_made_while_their_job_waits(daemon, gpu, common):
+    daemon.reload(device_memory="4MiB")
+    holder = common["endure"].submit(np.zeros(300_000, "u4"), global_size=1 << 36, local_size=64)
+    data = np.zeros(1 << 21, np.int32)
+    tiled = kernq.InOut(data, tiled=True)
+    job = common["add"].submit(tiled, 1, global_size=len(data), local_size=64)
+    portable.wait_for(job, "waiting")
+    with gpu.zeros(4000, np.int32):
+        holder.cancel()
+        job.result()
+    assert (data == 1).all()

@@ -131,8 +131,7 @@ class Life:
                 self._kernels = tuple(
                     [(module.key, entry.kernel.symbol) for module, entry in pairs]
                 )
-                self._plan = await make_plan(admitted, modules)
-                await self._wait_for_room()
+                await self._plan_and_wait(modules)
                 await self._place_arrays()
                 return await self._run()
             except Error as error:
@@ -148,6 +147,16 @@ class Life:
                 for module in modules:
                     module.pins -= 1
         raise AssertionError("the last attempt returns or raises")
+
+    async def _plan_and_wait(self, modules: list[Module]) -> None:
+        """Tiles are cut to the room that there is. If new buffers take some, cut them again."""
+        while True:
+            self._plan = await make_plan(self._admitted, modules)
+            try:
+                return await self._wait_for_room()
+            except Error as error:
+                if error.reason is not Reason.MEMORY_LIMIT or not self._plan.tilings:
+                    raise
 
     async def _wait_for_room(self) -> None:
         """Wait for earlier jobs first: one that held memory meanwhile could keep them from it."""
