@@ -26,7 +26,7 @@ def demo(
     settings: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[--SETTING VALUE]...",
+            metavar="--SETTING VALUE",
             help="Any of the daemon's settings, such as `--cache-dir PATH`.",
         ),
     ] = None,
@@ -34,7 +34,7 @@ def demo(
         "kernq-demo.png"
     ),
     seconds: Annotated[
-        float, typer.Option(min=0.01, max=600, metavar="N", help="About how long to render.")
+        float, typer.Option(min=0.01, max=120, metavar="N", help="About how long to render.")
     ] = 3.0,
     device: options.Device = None,
     as_json: options.Json = False,

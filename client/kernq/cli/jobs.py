@@ -47,9 +47,7 @@ def wait(
     id: options.JobId,
     targets: Annotated[
         list[str] | None,
-        typer.Argument(
-            metavar="[NAME=FILE]...", help="Where to save an array, over what is there."
-        ),
+        typer.Argument(metavar="NAME=FILE", help="Where to save an array, over what is there."),
     ] = None,
     out: Annotated[
         Path, typer.Option(metavar="FOLDER", help="Where to save the others, as NAME.npy.")

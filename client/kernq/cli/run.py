@@ -33,7 +33,7 @@ def run(
     file: options.File,
     words: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[[NAME=]ARGUMENT]...", help="The kernel's arguments."),
+        typer.Argument(metavar="[NAME=]ARGUMENT", help="The kernel's arguments."),
     ] = None,
     global_size: Annotated[
         str | None, _size("--global-size", "--global", "-g", help="Work-items: 1024, 640x480.")

@@ -1,0 +1,55 @@
+"""The examples, as they are shipped. Each checks its own result against NumPy."""
+
+import runpy
+import sys
+
+import pytest
+
+import kernq
+from tests.support.daemon import ROOT
+
+EXAMPLES = ROOT / "examples"
+SCRIPTS = sorted(path.name for path in EXAMPLES.glob("*.py") if path.stem != "common")
+
+
+@pytest.fixture
+def examples(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    monkeypatch.chdir(tmp_path)
+    yield
+    sys.modules.pop("common", None)
+
+
+@pytest.mark.parametrize("script", SCRIPTS)
+def test_example(script, examples, daemon, gpu, monkeypatch, capsys, tmp_path):
+    if why := gpu.devices()[0].missing_languages.get(script.partition("_")[0]):
+        pytest.skip(why)
+    monkeypatch.setenv("KERNQ_ADDRESS", daemon.address)
+    monkeypatch.setattr(sys, "argv", [script, "8"])  # Few rays, for the path tracer.
+    runpy.run_path(str(EXAMPLES / script), run_name="__main__")
+    said = capsys.readouterr().out
+    assert said.endswith("matches NumPy's.\n")
+    assert "private" not in said
+    assert (tmp_path / "spheres.png").exists() == (script == "path_tracer.py")
+
+
+def test_without_a_daemon_they_start_their_own(examples, monkeypatch, tmp_path):
+    monkeypatch.setenv("KERNQ_ADDRESS", f"unix:{tmp_path}/none")
+    monkeypatch.setattr(kernq, "local", lambda: "private")
+    assert runpy.run_path(str(EXAMPLES / "common.py"))["connect"]() == "private"
+
+
+@pytest.mark.parametrize("name", ["lu", "bfs", "heat", "nbody", "path_tracer"])
+def test_the_portable_kernels_are_cuda_too(name):
+    pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")
+    from tests.support import nvrtc
+
+    text = (EXAMPLES / "kernels" / f"{name}.cl").read_text()
+    header = (EXAMPLES / "kernels" / "portable.h").read_text()
+    found = nvrtc.kernels(text, headers={"portable.h": header}, defines={"BOUNCES": "2"})
+    assert len(found) == text.count("__kernel")
+
+
+def test_the_readme_lists_them_all():
+    readme = (EXAMPLES / "README.md").read_text()
+    assert [script for script in SCRIPTS if f"]({script})" not in readme] == []
