@@ -3,6 +3,7 @@
 import argparse
 import json
 import shutil
+import signal
 import sys
 from pathlib import Path
 
@@ -32,6 +33,7 @@ def main() -> int:
     sys.path += [str(_ROOT / "client"), str(_ROOT / "server")]  # in case kernq is not installed
     from benchmarks.harness.runner import run
 
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it tidies up
     seconds = options.seconds or _SECONDS[options.backend]
     results = run(options.names or [*NAMES], options.backend, options.quick, options.out, seconds)
     print(f"The results are in {options.out / options.backend}.json, .md and .svg.")

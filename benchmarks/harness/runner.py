@@ -19,15 +19,10 @@ from benchmarks.harness.rows import Results, Row
 from tests.support.daemon import ROOT, environment
 
 # Ray listens on every address, so its subject gets a network with nothing but loopback.
-_ISOLATE = [
-    "unshare",
-    "--map-root-user",
-    "--net",
-    "sh",
-    "-c",
-    'ip link set lo up && exec "$@"',
-    "-",
-]
+_LOOPBACK_UP = 'ip link set lo up && exec "$@"'
+_ISOLATE = ["unshare", "--map-root-user", "--net", "sh", "-c", _LOOPBACK_UP, "-"]
+# An installed package has its bytecode, and start-up times mean little without it.
+_VARIABLES = {"PYTHONDONTWRITEBYTECODE": "", "GRPC_VERBOSITY": "ERROR", "no_proxy": "127.0.0.1"}
 _WITH_RAY = "small_jobs"
 _LARGEST_SHARE = 0.35  # of the whole run's time, so that a subject that hangs leaves some over
 
@@ -60,9 +55,7 @@ def _measure(name: str, bench: Bench, seconds: float) -> str:
     process = subprocess.Popen(
         [*_ISOLATE * bench.isolated, *module, name, json.dumps(asdict(bench)), str(seconds)],
         cwd=ROOT,
-        env=environment(
-            XDG_CONFIG_HOME=bench.scratch, no_proxy="127.0.0.1", GRPC_VERBOSITY="ERROR"
-        ),
+        env=environment(XDG_CONFIG_HOME=bench.scratch, **_VARIABLES),
         stdin=subprocess.DEVNULL,
         start_new_session=True,
     )

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import ray
@@ -33,7 +34,9 @@ class Adder:
 
 @contextmanager
 def cluster(folder):
-    """Start Ray and the actor, and give the address. Only for a private network namespace."""
+    """Start Ray and the actor, and give the address. `folder` must be this process's HOME."""
+    # Without this file Ray asks the clouds' metadata servers where it is, even with statistics off.
+    Path(folder, "ray_bootstrap_config.yaml").write_text("max_workers: 0\n")
     context = ray.init(
         "local", include_dashboard=False, object_store_memory=200 << 20, _temp_dir=folder, **_QUIET
     )

@@ -79,7 +79,7 @@ def _throughput(bench, submitters, why_not):
     def rate(clients):
         start = time.monotonic() + 0.05
         counts = [client.run(start, start + seconds) for client in clients]
-        return sum(count.result() for count in counts) / seconds
+        return sum(count.result() for count in counts) / (time.monotonic() - start)
 
     with ExitStack() as stack:
         crowds = {
@@ -108,17 +108,16 @@ def _submitter(*login):
 class _Pipeline:
     def __init__(self, submitter):
         self._submit = submitter()
-        for _ in range(_IN_FLIGHT):
-            self._submit(_DATA.copy())()
+        self._submit(_DATA.copy())()
 
     def run(self, start, stop):
-        """Return how many jobs ended between the two moments."""
+        """Submit jobs between the two moments, wait for them all, and return how many."""
         sleep_until(start)
         waits = deque(self._submit(_DATA.copy()) for _ in range(_IN_FLIGHT))
         count, right = 0, _DATA + 1
         while waits:
             require(np.array_equal(waits.popleft()(), right))
+            count += 1
             if time.monotonic() < stop:
-                count += 1
                 waits.append(self._submit(_DATA.copy()))
         return count
