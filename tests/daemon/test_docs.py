@@ -1,0 +1,85 @@
+"""The docs' Python runs, and the reference pages leave nothing out."""
+
+import dataclasses
+import functools
+import inspect
+import re
+import runpy
+
+import pytest
+import typer
+
+import kernq
+from kernq.cli import app
+from kernq.cli.failures import exit_code
+from kernq.v1 import service_pb2
+from tests.support.daemon import ROOT
+
+SCRIPTS = ["README.md", "docs/guide.md"]
+LANGUAGE_PAGES = [f"docs/{language}.md" for language in ("opencl", "cuda", "sycl", "python")]
+
+
+def text_of(page):
+    return (ROOT / page).read_text()
+
+
+def code_of(page):
+    """A script's blocks go together. Elsewhere, those that import kernq stand alone."""
+    blocks = re.findall(r"^```python\n(.*?)^```$", text_of(page), re.MULTILINE | re.DOTALL)
+    return "\n".join(block for block in blocks if page in SCRIPTS or "import kernq\n" in block)
+
+
+def section(page, name):
+    found = re.search(rf"^### `{name}`\n(.*?)(?=^#|\Z)", text_of(page), re.MULTILINE | re.DOTALL)
+    assert found, f"{page} has no section on {name}"
+    return found[1]
+
+
+@pytest.mark.parametrize("page", [*SCRIPTS, *filter(code_of, LANGUAGE_PAGES)])
+def test_the_python_runs(page, daemon, gpu, monkeypatch, tmp_path):
+    code, missing = code_of(page), gpu.devices()[0].missing_languages
+    assert ".run(" in code
+    for language in missing.keys() & re.findall(r'language="(\w+)"', code):
+        pytest.skip(missing[language])
+    monkeypatch.setenv("KERNQ_ADDRESS", daemon.address)
+    shared = {name: daemon.settings[name] for name in ("cache_dir", "devices")}
+    monkeypatch.setattr(kernq, "local", functools.partial(kernq.local, **shared))
+    (script := tmp_path / "page.py").write_text(code)
+    runpy.run_path(str(script), run_name="__main__")
+
+
+@pytest.mark.parametrize("name", kernq.__all__)
+def test_every_public_name_is_in_the_reference(name):
+    thing, words = getattr(kernq, name), set(re.findall(r"\w+", section("docs/api.md", name)))
+    if inspect.isfunction(thing):
+        members = set(inspect.signature(thing).parameters)
+    elif dataclasses.is_dataclass(thing):
+        members = {field.name for field in dataclasses.fields(thing)} - {"halo"}
+    else:
+        members = set() if thing is kernq.Reason else set(vars(thing))
+    assert {member for member in members if not member.startswith("_")} <= words
+
+
+@pytest.mark.parametrize("reason", kernq.Reason)
+def test_every_reason_has_its_cure_and_its_exit_code(reason):
+    assert re.search(r"- Details.*- Cure", section("docs/errors.md", reason), re.DOTALL)
+    if reason != "STILL_RUNNING":  # No command waits with a timeout.
+        row = rf"^\| {exit_code(kernq.Error(reason, ''))} \|.*`{reason}`"
+        assert re.search(row, text_of("docs/cli.md"), re.MULTILINE)
+
+
+def test_every_command_option_and_call_is_documented():
+    page = text_of("docs/cli.md")
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [flag for option in command.params for flag in option.opts if flag[0] == "-"]
+        assert [word for word in (f"kernq {name}", *flags) if word not in page] == []
+    calls = service_pb2.DESCRIPTOR.services_by_name["Kernq"].methods_by_name
+    assert [call for call in calls if f"`{call}`" not in text_of("docs/protocol.md")] == []
+
+
+def test_links_lead_somewhere():
+    pages = [ROOT / "README.md", ROOT / "examples/README.md", *ROOT.glob("docs/*.md")]
+    for page in pages:
+        prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.DOTALL)
+        for link in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
+            assert (page.parent / link).exists(), f"{page.name} links to {link}"
