@@ -7,9 +7,9 @@ import pytest
 
 import kernq
 from kernqd import toolchains
-from tests.support import conformance, portable
+from tests.support import conformance, portable, prebuilt
 
-LANGUAGES = ["opencl", "sycl", "python", "cuda"]
+LANGUAGES = ["opencl", "sycl", "python", "cuda", "spirv"]
 
 
 @pytest.fixture(scope="module")
@@ -43,7 +43,11 @@ def run(gpu, language, name, **options):
     sizes = {"global_size": case.global_size[order]}
     if case.local_size:
         sizes["local_size"] = case.local_size[order]
-    kernel = gpu.compile(conformance.source(language), language=language)[case.kernel]
+    if language == "spirv":
+        source = prebuilt.spirv_of("opencl", conformance.source("opencl")).code
+    else:
+        source = conformance.source(language)
+    kernel = gpu.compile(source, language=language)[case.kernel]
     report = kernel.run(*arguments, **sizes, **options)
     case.check(arguments[case.output])
     assert report.local_size == sizes.get("local_size", report.local_size)

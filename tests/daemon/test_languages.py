@@ -82,22 +82,22 @@ def test_sycl_sizes_tiles_and_messages_have_the_slowest_dimension_first(daemon, 
 
 
 def test_sycl_one_kernel_that_blows_up_the_build_does_not_sink_its_file(daemon, gpu):
-    # Each function is small until the device's compiler inlines them all.
-    chain = "".join(
-        f"[[clang::optnone]] float f{n + 1}(float x) {{ ITEM(1).barrier(); "
-        f"return f{n}(f{n}(f{n}(f{n}(x + ITEM(1).get_global_id(0))))); }}\n"
-        for n in range(12)
-    )
-    source = f"""{SYCL} float f0(float x) {{ return x * x + 1; }}\n{chain}
-        KERNEL(1) bad(float *out) {{ *out = f12(*out); }}
-        KERNEL(1) good(float *out) {{ *out = f1(*out); }}"""
-    program, out = needing(gpu, "sycl")(source), np.zeros(1, np.float32)
     if gpu.devices()[0].is_gpu:
-        pytest.skip("only the CPU device's compiler must inline what has a barrier")
-    daemon.reload(compile_seconds=4, compile_memory="500MiB")
+        pytest.skip("it is the CPU device's compiler that this many barriers choke")
+    source = """
+        KERNEL(1) bad(float *out) {
+            float x = out[ITEM(1).get_global_id(0)];
+            #pragma unroll
+            for (int n = 0; n < 2000; n++) x += reduce_over_group(ITEM(1).get_group(), x * x, sycl::plus<>());
+            *out = x;
+        }
+        KERNEL(1) good(float *out) { *out = 26; }"""
+    program, out = needing(gpu, "sycl")(SYCL + source), np.zeros(1, np.float32)
+    daemon.reload(compile_seconds=3)
     assert (
         "kernel 'bad'" in failure("COMPILE_LIMIT", program["bad"].run, out, global_size=1).message
     )
+    daemon.reload(compile_seconds=120)
     program["good"].run(out, global_size=1)
     assert out[0] == 26
 

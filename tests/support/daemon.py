@@ -132,4 +132,7 @@ class Daemon:
             finally:
                 self._process.kill()
         if self._process:
-            assert "Traceback" not in self.log(), self.log()[self.log().find("Traceback") :][:4000]
+            broken = [
+                line.replace("\\n", "\n") for line in self.log().splitlines() if "Traceback" in line
+            ]
+            assert not broken, broken[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 from collections.abc import AsyncIterator
 from typing import Any
@@ -41,7 +42,7 @@ async def refusals(context: Context) -> AsyncIterator[None]:
     except Error as raised:
         error = raised
     except grpc.aio.BaseError:
-        return  # The client has gone.
+        raise asyncio.CancelledError from None  # The client has gone.
     except Exception:
         log.exception("call broke")
         error = Error(Reason.INTERNAL, "The daemon met a bug of its own. Its log has more.")
@@ -49,8 +50,10 @@ async def refusals(context: Context) -> AsyncIterator[None]:
     encoded.message = encoded.message[:_MAX_TEXT]
     if len(encoded.details_json) > _MAX_TEXT:
         encoded.details_json = ""
-    await context.abort(
-        _CODES.get(error.reason, StatusCode.INTERNAL),
-        str(error)[: _MAX_TEXT // 4],
-        ((ERROR_KEY, encoded.SerializeToString()),),
-    )
+    code = _CODES.get(error.reason, StatusCode.INTERNAL)
+    try:
+        await context.abort(
+            code, str(error)[: _MAX_TEXT // 4], ((ERROR_KEY, encoded.SerializeToString()),)
+        )
+    except grpc.aio.InternalError:
+        raise asyncio.CancelledError from None

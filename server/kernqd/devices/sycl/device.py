@@ -71,7 +71,9 @@ class Module:
         return Kernel(self._device, handle, signature, self._sliceable)
 
     def variable(self, symbol: str) -> Memory:
-        raise Error(Reason.UNSUPPORTED, "On a SYCL device only kernels can reach a global variable.")
+        raise Error(
+            Reason.UNSUPPORTED, "On a SYCL device only kernels can reach a global variable."
+        )
 
     def unload(self) -> None:
         """The code goes with the last reference, which a kernel may still hold."""
