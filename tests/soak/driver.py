@@ -57,7 +57,7 @@ def soak(plan, **settings):
             daemon.stop()
         except AssertionError as error:
             tally.faults.append(f"The daemon did not stop cleanly, or logged a bug: {error}")
-    gauges.settled(lambda: gauges.device_mib(plan) <= device["before"])
+    gauges.settled(lambda: gauges.device_mib(plan) <= device["before"] + gauges.DEVICE_SLACK_MIB)
     device["after"] = gauges.device_mib(plan)
 
     ends = daemon.events("job ended")

@@ -1,13 +1,13 @@
 """What the daemon holds while nobody is using it."""
 
 import contextlib
+import re
 import subprocess
 import time
 import urllib.request
 from pathlib import Path
 
 import psutil
-from prometheus_client.parser import text_string_to_metric_families
 
 MIB = 1 << 20
 
@@ -76,13 +76,10 @@ def rest(daemon, plan, faults):
 def _nonzero(daemon, names):
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with direct.open(f"http://{daemon.ready['metrics']}/metrics", timeout=30) as page:
-        families = text_string_to_metric_families(page.read().decode())
-    return {
-        f"{sample.name}{sample.labels}": sample.value
-        for family in families
-        for sample in family.samples
-        if sample.name.removeprefix("kernq_") in names and sample.value
-    }
+        pattern = rf"^kernq_((?:{'|'.join(names)})\{{.*\}}) (\S+)$"
+        samples = re.findall(pattern, page.read().decode(), flags=re.MULTILINE)
+    assert samples, f"the daemon has none of the metrics {names}"
+    return {name: float(value) for name, value in samples if float(value)}
 
 
 def shared_memory(pid, prefixes=("/memfd:", "/dev/shm/")):

@@ -12,6 +12,9 @@ import kernq
 from tests.support import portable
 
 _CANCELS = 0.08
+# A child that was killed may still be dying when its job hears of it.
+_KILLED = ("SIGKILL", "it is ending", "stopped answering")
+_DROPPED = ("connection", "No daemon answers")
 
 
 @dataclass
@@ -130,11 +133,9 @@ class Session:
         """Every failure must come of something that the soak has done."""
         match error.reason:
             case "KERNEL_FAULT" | "COMPILER_CRASHED":
-                explained = "SIGKILL" in error.message
+                explained = any(sign in error.message for sign in _KILLED)
             case "BUFFER_LOST" | "UNAVAILABLE":
-                explained = any(
-                    cause in error.message for cause in ("SIGKILL", "connection", "127.0.0.1")
-                )
+                explained = any(sign in error.message for sign in _KILLED + _DROPPED)
             case reason:
                 # A detached job is cancelled if an outage comes before it has all its inputs.
                 asked = cancelled or (self._kind == "detached" and "has gone" in error.message)
