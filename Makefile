@@ -29,7 +29,7 @@ bench: .venv/peers/installed
 
 .venv/peers/installed: pyproject.toml requirements/dev.txt requirements/bench.txt | $(BIN)/uv
 	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/peers
-	$(INSTALL) --python .venv/peers/bin/python --compile-bytecode --requirement requirements/dev.txt \
+	$(INSTALL) --python .venv/peers/bin/python --requirement requirements/dev.txt \
 		--requirement requirements/bench.txt --editable '.[sycl,cuda]'
 	touch $@
 

@@ -8,6 +8,6 @@ NAMES = (
     "startup",
     "python_kernels",
     "transfers",
-    "addresses",
     "tiles",
+    "addresses",
 )

@@ -36,17 +36,17 @@ def measure(bench):
                     _shares(bench, title, [light, heavy], mix, pace)
             daemon.user("set", "heavy", "--weight", 1)
             with bench.attempt("A small job beside long kernels"):
-                seconds, turns = bench.pick(sycl=(5, 3), cuda=(2, 2), quick=(0.5, 1))
+                seconds, turns = bench.pick(sycl=(5, 3), cuda=(3, 1), quick=(0.5, 1))
                 most, least = bench.pick(sycl=(30, None), cuda=(2, 0.9))
                 _neighbours(bench, "kernq", light, heavy, pace, seconds, turns, most, least)
-    if bench.backend == "cuda" or bench.quick:
+    if bench.backend == "cuda":
         with Remote(_Process, bench.backend) as small, Remote(_Process, bench.backend) as long:
-            _neighbours(bench, "two plain processes", small, long, pace, 2, 1)
+            _neighbours(bench, "two plain processes", small, long, pace, 1.5, 1)
 
 
 def _shares(bench, title, users, mix, pace):
     start = time.monotonic() + _LEAD
-    stop = start + bench.pick(sycl=8, cuda=3, quick=1)
+    stop = start + bench.pick(sycl=6, cuda=2.5, quick=1)
     runs = [
         user.keep_busy(round(pace * seconds), start, stop, jobs)
         for user, (seconds, jobs) in zip(users, mix, strict=True)

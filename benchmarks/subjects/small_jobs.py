@@ -74,7 +74,7 @@ def round_trip(call, added=1):
 
 
 def _throughput(bench, submitters, why_not):
-    seconds = bench.pick(sycl=3, cuda=1, quick=0.5)
+    seconds = bench.pick(sycl=2, cuda=1, quick=0.5)
 
     def rate(clients):
         start = time.monotonic() + 0.05
