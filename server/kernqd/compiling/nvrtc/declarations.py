@@ -15,6 +15,7 @@ _QUALIFIERS = re.compile(
 )
 _TYPE_WORDS = re.compile(r"void|bool|char|short|int|long|float|double|(un)?signed|__int128")
 _ATTRIBUTE = re.compile(r"__\w+__")
+_GLOBAL_ALIAS = re.compile(r'^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t][\w \t"]{0,80}__global__', re.M)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,10 +37,11 @@ def tokens_of(text: str) -> list[str]:
 
 
 def outline_of(texts: Iterable[str]) -> Outline:
-    """Find what is defined in plain sight. Macros and `#if` are not followed."""
-    outline = Outline()
+    """Find what is defined in plain sight, or behind a macro that stands for `__global__`."""
+    outline, texts = Outline(), list(texts)
+    aliases = {alias for text in texts for alias in _GLOBAL_ALIAS.findall(text)}
     for text in texts:
-        _scan(tokens_of(text), outline)
+        _scan(("__global__" if token in aliases else token for token in tokens_of(text)), outline)
     return outline
 
 
