@@ -53,6 +53,7 @@ def test_devices_usage_and_top(daemon, gpu):
         assert why.splitlines()[0] in shown
     assert kernq("devices", *where, "--json").json[0]["languages"] == device.languages
     assert device.id in kernq("devices", *where, "--device", "abacus", code=2).err
+    assert "not text" in kernq("cancel", "\udcff", *where, code=2).err
     assert "result_space" in kernq("usage", *where).out
     assert kernq("usage", *where, "--json").json[0]["user"] == gpu.usage()[0].user
     assert 0 <= kernq("top", *where, "--json").json["busy"][device.id] <= 1
@@ -104,7 +105,7 @@ def test_the_demo_saves_a_checked_picture(backend, tmp_path):
     rows = np.frombuffer(zlib.decompress(data[41:-16]), np.uint8).reshape(julia.HEIGHT, -1)
     picture = rows[:, 1:].cumsum(axis=0, dtype=np.uint8).reshape(julia.HEIGHT, -1, 3) / 255
     assert picture.std() > 0.1
-    np.testing.assert_allclose(picture[200, 300], julia.expected(300, 200, 1), atol=0.01)
+    np.testing.assert_allclose(picture[100, 300], julia.expected(300, 100, 1), atol=0.01)
 
 
 def test_the_demo_refuses_a_wrong_picture_and_wrong_words():

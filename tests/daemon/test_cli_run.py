@@ -104,7 +104,7 @@ def test_the_only_kernel_with_local_memory(file, gpu):
         ("2 x.npy y.npy --grid 4", "either --global-size"),
         ("2 x.npy y.npy -l 7", "not a multiple"),
         ("2 x.npy y.npy --local --detach", "private daemon"),
-        ("2 x.npy y.npy --time-limit soon", "soon"),
+        ("2 x.npy y.npy --time-limit soon", "--time-limit"),
     ],
 )
 def test_a_slip_is_named_and_nothing_is_written(file, words, said):

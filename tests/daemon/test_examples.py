@@ -48,6 +48,7 @@ def test_the_portable_kernels_are_cuda_too(name):
     header = (EXAMPLES / "kernels" / "portable.h").read_text()
     found = nvrtc.kernels(text, headers={"portable.h": header}, defines={"BOUNCES": "2"})
     assert len(found) == text.count("__kernel")
+    assert all(parameter.name for kernel in found.values() for parameter in kernel.parameters)
 
 
 def test_the_readme_lists_them_all():

@@ -17,6 +17,13 @@ from kernq.cli import main
 from tests.support import portable
 from tests.support.daemon import environment
 
+# A test run in the background would hand down its deafness to Ctrl-C.
+_INTERRUPTIBLE = """
+import runpy, signal
+signal.signal(signal.SIGINT, signal.default_int_handler)
+runpy.run_module("kernq", run_name="__main__")
+"""
+
 
 @dataclass
 class Ran:
@@ -58,7 +65,7 @@ class Terminal:
         self.seen = b""
         self._screen, theirs = pty.openpty()
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "kernq", *map(str, arguments)],
+            [sys.executable, "-c", _INTERRUPTIBLE, *map(str, arguments)],
             stdin=theirs,
             stdout=theirs,
             stderr=theirs,

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import io
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import typer
@@ -39,33 +38,32 @@ def main(arguments: Sequence[str] | None = None) -> None:
         sys.exit(exit_code(error))
 
 
-@contextlib.contextmanager
-def _reported(as_json: bool) -> Iterator[None]:
-    try:
-        yield
-    except Error as error:
-        show_error(error, as_json)
-        raise typer.Exit(exit_code(error)) from None
-    except KeyboardInterrupt:
-        if as_json:
-            show_error(Error(Reason.CANCELLED, "The command was interrupted."), as_json)
-        raise typer.Exit(INTERRUPTED) from None
-
-
-def _add(panel: str, command: Callable[..., None], **context_settings: bool) -> None:
+def _guarded(command: Callable[..., None]) -> Callable[..., None]:
     @functools.wraps(command)
-    def guarded(**options: Any) -> None:
-        with _reported(options["as_json"]):
-            command(**options)
+    def guarded(as_json: bool, **options: Any) -> None:
+        try:
+            command(as_json=as_json, **options)
+        except (Error, UnicodeEncodeError) as cause:
+            error = (
+                cause if isinstance(cause, Error) else invalid(f"An argument is not text: {cause}")
+            )
+            show_error(error, as_json)
+            raise typer.Exit(exit_code(error)) from None
+        except KeyboardInterrupt:
+            if as_json:
+                show_error(Error(Reason.CANCELLED, "The command was interrupted."), as_json)
+            raise typer.Exit(INTERRUPTED) from None
 
-    app.command(rich_help_panel=panel, context_settings=context_settings)(guarded)
+    return guarded
+
+
+def _add(panel: str, *commands: Callable[..., None], **context_settings: bool) -> None:
+    for command in commands:
+        app.command(rich_help_panel=panel, context_settings=context_settings)(_guarded(command))
 
 
 # To the parser, the demo's settings and a kernel's negative numbers are unknown options.
-_add("Kernels", demo.demo, ignore_unknown_options=True)
-_add("Kernels", run.run, ignore_unknown_options=True)
+_add("Kernels", demo.demo, run.run, ignore_unknown_options=True)
 _add("Kernels", check.check)
-for _command in (jobs.jobs, jobs.wait, jobs.cancel, jobs.delete):
-    _add("Jobs", _command)
-for _command in (status.devices, top.top, status.usage, login.login, login.logout):
-    _add("Daemon", _command)
+_add("Jobs", jobs.jobs, jobs.wait, jobs.cancel, jobs.delete)
+_add("Daemon", status.devices, top.top, status.usage, login.login, login.logout)

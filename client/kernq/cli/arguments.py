@@ -49,8 +49,8 @@ class Arguments:
             case ["local", shape, *dtype] if len(dtype) < 2:
                 return kernq.Local(parse_sizes(shape), _dtype(dtype, parameter))
             case ["out", file, shape, *dtype] if len(dtype) < 2:
-                array = np.zeros(parse_sizes(shape), _dtype(dtype, parameter))
-                self.outputs.append(Output(name, _npy(file), array))
+                path, array = _npy(file), np.zeros(parse_sizes(shape), _dtype(dtype, parameter))
+                self.outputs.append(Output(name, path, array))
                 return kernq.Out(array)
             case ["inout", file, *new] if len(new) < 2:
                 path = _npy(file)

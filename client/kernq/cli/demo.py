@@ -48,10 +48,10 @@ def demo(
         if not as_json:
             say(text, stderr=False)
 
-    chosen = _settings(settings or ()) | {"device": device}
+    chosen = _settings(settings or ())
     check_writable(out)
     tell("Starting a private daemon.")
-    with kernq.local(**chosen) as gpu:
+    with kernq.local(device=device, **chosen) as gpu:
         first = gpu.devices()[0]
         language = "cuda" if "cuda" in first.languages else "opencl"
         tell(f"Compiling a Julia set in {language}, for {first.name}.")

@@ -69,7 +69,8 @@ def wait(
         try:
             report = follow(gpu.job(id), id, as_json)
         except KeyboardInterrupt:
-            say(f"The job goes on. To stop it: kernq cancel {id}")
+            if not as_json:
+                say(f"The job goes on. To stop it: kernq cancel {id}")
             raise
     outputs = _outputs(report.arrays, paths, out, force)
     check_targets(outputs)

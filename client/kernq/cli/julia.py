@@ -13,7 +13,7 @@ WIDTH, HEIGHT = 1600, 896
 _SAMPLES_A_LAUNCH = 128  # This keeps one work-group far below the watchdog.
 
 _ROUNDS = 600
-_C = np.float32([-0.8, 0.156])
+_C = np.array([-0.8, 0.156], np.float32)
 _PIXEL = np.float32(1 / 512)
 _STRIDES = (3242174889, 2447445414)  # Multiples of these spread evenly over a square.
 _PHASES = (3.9, 3.3, 2.7)
@@ -90,7 +90,7 @@ class Julia:
         return self._gpu.run(steps, progress=progress)
 
     def picture(self) -> NDArray[np.float32]:
-        return self._sums.read() / np.float32(self._samples)
+        return np.asarray(self._sums.read() / self._samples, np.float32)
 
 
 def expected(column: int, row: int, samples: int) -> NDArray[np.float64]:
