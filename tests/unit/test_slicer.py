@@ -6,7 +6,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernqd.scheduling.slices import GROWTH, Slicer
+from kernqd.scheduling.slices import GROWTH, Caution, Slicer
 
 ANY_BOX = (1 << 31, 1 << 31, 1 << 31)
 
@@ -19,13 +19,23 @@ ANY_BOX = (1 << 31, 1 << 31, 1 << 31)
     max_size=st.sampled_from([64, 1 << 20]),
     polls=st.booleans(),
     part=st.booleans(),
+    caution=st.sampled_from([None, Caution(3, 0.1, True), Caution(2, 0.01, False)]),
     seed=st.integers(),
 )
-def test_every_group_runs_exactly_once(groups, wave, target, max_box, max_size, polls, part, seed):
+def test_every_group_runs_exactly_once(
+    groups, wave, target, max_box, max_size, polls, part, caution, seed
+):
     chance, total = random.Random(seed), math.prod(groups)
     span = tuple(sorted(chance.sample(range(total + 1), 2))) if part else (0, total)
     slicer = Slicer(
-        groups, wave=wave, target=target, max_box=max_box, max_size=max_size, polls=polls, span=span
+        groups,
+        wave=wave,
+        target=target,
+        max_box=max_box,
+        max_size=max_size,
+        polls=polls,
+        span=span,
+        caution=caution,
     )
     runs, flight = np.zeros(groups[::-1], int), deque()
     while slicer.done < slicer.total:
@@ -65,3 +75,17 @@ def test_a_launch_known_to_be_short_goes_in_one_piece_that_can_be_ended_early():
 def test_groups_that_poll_come_at_least_a_wave_at_a_time():
     slicer = Slicer((1000, 1, 1), wave=100, target=1e-9, max_box=ANY_BOX, max_size=999, polls=True)
     assert slicer.take().size == 100
+
+
+def test_a_wave_that_would_meet_the_watchdog_is_thinned():
+    def sizes(seconds_a_group):
+        options = {"wave": 1056, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 20}
+        slicer = Slicer((4096, 1, 1), rate=1e9, caution=Caution(132, 0.25, True), **options)
+        while slicer.has_next(0):
+            yield (piece := slicer.take()).size
+            slicer.finish(piece, piece.size * seconds_a_group, [])
+
+    assert list(sizes(1e-8)) == [132, 4096 - 132]
+    assert max(sizes(1e-3)) == 132
+    assert max(sizes(0.4e-3)) == 4 * 132
+    assert max(sizes(0.2e-3)) == 1056

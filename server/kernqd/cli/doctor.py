@@ -96,10 +96,6 @@ def _users(report: _Report, settings: Settings) -> None:
 
 
 def _tls(report: _Report, settings: Settings) -> None:
-    from cryptography import x509
-
-    from kernqd.rpc.tls import Tls
-
     hosts = [a.rpartition(":")[0] for a in settings.listen if not a.startswith("unix:")]
     if not settings.tls_certificate:
         if all(map(is_loopback, hosts)):
@@ -107,6 +103,10 @@ def _tls(report: _Report, settings: Settings) -> None:
         else:
             report.fail("TLS", "listen goes beyond loopback. Run kernqd certificate HOST.")
         return
+    from cryptography import x509
+
+    from kernqd.rpc.tls import Tls
+
     try:
         Tls(settings)
         certificate = x509.load_pem_x509_certificates(settings.tls_certificate.read_bytes())[0]

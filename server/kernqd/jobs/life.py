@@ -244,7 +244,13 @@ class Life:
                 slots.append(m.Inline(array.layout.size * array.inline, array.data, array.download))
         slots += [buffer.handle for buffer in admitted.buffers]
         total, (before, after) = max(1, len(admitted.steps)), part or (0, len(steps))
-        start = m.Start(next(_numbers), self._kernels, tuple(slots), tuple(steps))
+        start = m.Start(
+            next(_numbers),
+            self._kernels,
+            tuple(slots),
+            tuple(steps),
+            self._settings.watchdog_seconds,
+        )
         try:
             finished = await execution.run(start, (first + before) / total, (first + after) / total)
         except Error as error:

@@ -30,6 +30,17 @@ class Slice(NamedTuple):
     budget: float | None  # groups that would start later than this are left out
 
 
+class Caution(NamedTuple):
+    """A wave cannot be ended early, and on a GPU it holds many groups for each compute unit.
+
+    They share the unit, so where a whole wave would meet the watchdog, a thinner one may not.
+    """
+
+    units: int
+    seconds: float  # the longest that a wave should take
+    probe: bool  # nothing is known of the groups' cost, so begin with one for each unit
+
+
 class Slicer:
     """Hands out the slices of one launch, and learns from how each went.
 
@@ -48,6 +59,7 @@ class Slicer:
         polls: bool = False,
         rate: float = 0.0,
         span: tuple[int, int] | None = None,
+        caution: Caution | None = None,
     ) -> None:
         """`rate` is the groups a second that this kernel ran last time, if that is known.
 
@@ -68,6 +80,10 @@ class Slicer:
         probe = 1 if fine else max(_PROBE_GROUPS, _PROBE_WAVES * wave)
         short = not fine and self.total <= rate * target * PATIENCE
         self._size = self.total if short else self._fit(max(probe, rate * target))
+        self._caution = caution if caution and caution.units < self._least and not polls else None
+        self._after_probe = 0
+        if self._caution and self._caution.probe:
+            self._after_probe, self._size = self._size, self._caution.units
 
     def has_next(self, in_flight: int) -> bool:
         """Tell whether to start a slice now. One is queued ahead only while they are on time."""
@@ -97,6 +113,15 @@ class Slicer:
         seconds = max(seconds, 1e-7)
         late = ran < slice.size or seconds > self._target * PATIENCE
         self._steady = not late
+        if self._caution:
+            units = self._caution.units
+            safe = int(max(ran, units) * self._caution.seconds / seconds)
+            self._least = min(self._wave, max(units, safe - safe % units))
+        if opening := self._after_probe:
+            self._after_probe = 0
+            if not late:
+                self._size = opening
+                return
         if not late and 2 * slice.size < self._size and seconds < self._target:
             return  # The odd end of a row says little about full slices.
         # Slices in flight overlap, so one may finish on the heels of another: take them in pairs.

@@ -16,10 +16,12 @@ from kernqd.devices import interface
 from kernqd.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Grid, Kernel, Piece
 from kernqd.ir.signature import Signature
 from kernqd.planning.plan import Launch
-from kernqd.scheduling.slices import Slice, Slicer
+from kernqd.scheduling.slices import Caution, Slice, Slicer
 from kernqd.workers.heap import Allocation, Heap
 from kernqd.workers.messages import SLICE_BOUNDS, Open
 from kernqd.workers.pointers import Binding
+
+_WAVE_SHARE = 0.4  # of the watchdog's time
 
 
 @dataclass(slots=True)
@@ -27,6 +29,7 @@ class LoadedKernel:
     kernel: Kernel
     signature: Signature
     items_per_second: float = 0.0  # when it last ran
+    values: object = None  # what it was passed by value then
 
 
 class Meter:
@@ -54,7 +57,9 @@ class Launching:
         heap: Heap,
         config: Open,
         meter: Meter,
+        watchdog_seconds: float,
     ) -> None:
+        self._watchdog_seconds = watchdog_seconds
         self._step, self._loaded, self._slots = step, loaded, slots
         self._config, self._meter = config, meter
         self._binding = Binding(heap, slots, step)
@@ -96,7 +101,12 @@ class Launching:
             launch.start((0, 0, 0), shape.groups, None).wait()
             self._meter.slice_ended(began)
             return
-        device = self._config.device
+        device, caution = self._config.device, None
+        if device.is_gpu and loaded.signature.has_loops:
+            values = [bound for bound in step.arguments if isinstance(bound, bytes)]
+            seconds = self._watchdog_seconds * _WAVE_SHARE
+            caution = Caution(device.compute_units, seconds, probe=values != loaded.values)
+            loaded.values = values
         slicer = Slicer(
             shape.groups,
             wave=launch.wave,
@@ -106,6 +116,7 @@ class Launching:
             polls=loaded.signature.polls,
             rate=loaded.items_per_second / self._group_size,
             span=step.tile.groups if step.tile else None,
+            caution=caution,
         )
         self._sliced = (launch, slicer)
 

@@ -76,6 +76,7 @@ class Start(Message, frozen=True):
     kernels: tuple[tuple[str, str], ...]  # module and symbol
     slots: tuple[Inline | int, ...]  # or the handle of an allocation
     steps: tuple[Step, ...]
+    watchdog_seconds: float
 
 
 class Resume(Message, frozen=True):

@@ -70,5 +70,13 @@ class Run:
     def _begin(self, step: Step) -> Launching | Filling:
         if isinstance(step, Launch):
             kernel = self._kernels[step.kernel]
-            return Launching(step, kernel, self._slots, self._heap, self._config, self._meter)
+            return Launching(
+                step,
+                kernel,
+                self._slots,
+                self._heap,
+                self._config,
+                self._meter,
+                self._start.watchdog_seconds,
+            )
         return Filling(step, self._slots, self._meter, self._config.device.is_gpu)
