@@ -119,7 +119,7 @@ class Slicer:
             self._least = min(self._wave, max(units, safe - safe % units))
         if opening := self._after_probe:
             self._after_probe = 0
-            if not late:
+            if not late and self._least == self._wave:
                 self._size = opening
                 return
         if not late and 2 * slice.size < self._size and seconds < self._target:
