@@ -26,7 +26,7 @@ def run(plan, lap, numbers, addresses, tokens, checked, over, pipe):
             session = Session(address, tokens[number % plan.users], seed, plan.quota)
             if relay:
                 _thread(_drop, plan, relay, random.Random(str(seed)), session.tally, over)
-            players[_thread(_play, session, number, plan.clients, checked, over)] = session
+            players[_thread(_play, plan, session, number, checked, over)] = session
         for thread, session in players.items():
             while thread.is_alive() and time.monotonic() - session.began < plan.hang_seconds:
                 thread.join(0.5)
@@ -44,15 +44,17 @@ def _thread(work, *arguments):
     return thread
 
 
-def _play(session, number, clients, checked, over):
+def _play(plan, session, number, checked, over):
     rounds = list(WEIGHTS)
     odds = [weight / sum(WEIGHTS.values()) for weight in WEIGHTS.values()]
     # However short the lap, every kind of round gets through once.
-    owed = rounds[number::clients]
+    owed, deadline = rounds[number :: plan.clients], time.monotonic() + plan.hang_seconds
     while (owed or not over.is_set()) and not session.tally.faults:
         count = session.play(owed[-1] if owed else session.random.choice(rounds, p=odds))
         if owed and count:
             owed.pop()
+        elif owed and time.monotonic() > deadline:
+            session.tally.faults.append(f"No round of the kind {owed[-1].__name__} gets through.")
         with checked.get_lock():
             checked.value += count
     session.close()

@@ -63,6 +63,8 @@ def soak(plan, **settings):
     ends = daemon.events("job ended")
     faults = [*tally.faults, *audit_ends(tally.outcomes, ends), *audit_levels(rests)]
     faults += audit_device(rests, device)
+    deaths = {death["how"] for death in daemon.events("worker died")}
+    faults += [f"A worker died by itself: {how}" for how in deaths if "SIGKILL" not in how]
     if faults:
         print(f"The daemon's log and state are kept in {folder}.", file=sys.stderr)
     else:
@@ -151,7 +153,7 @@ def _lap(plan, lap, daemon, tokens, jobs, tally):
             next_kill = now + dice.expovariate(1 / plan.kill_seconds)
     over.set()
 
-    deadline = time.monotonic() + plan.hang_seconds + 10
+    deadline = time.monotonic() + 2 * plan.hang_seconds
     for pipe, process in crowds.items():
         try:
             if not pipe.poll(max(0, deadline - time.monotonic())):
