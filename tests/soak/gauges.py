@@ -11,8 +11,9 @@ import psutil
 
 MIB = 1 << 20
 
-# How far each may rise above its level after warm-up. Allocators keep some of what is freed.
-SLACK = {"memory_mib": 24, "shared_mib": 0, "descriptors": 2, "threads": 8, "scratch_folders": 0}
+# How far each may rise above its level after warm-up. Allocators keep some of what is freed, and
+# the pool of threads for the disk grows to at most 32.
+SLACK = {"memory_mib": 24, "shared_mib": 0, "descriptors": 2, "threads": 32, "scratch_folders": 0}
 DEVICE_SLACK_MIB = 32
 
 _HELD = ("held_bytes", "unfinished_jobs", "device_memory_bytes", "result_bytes")
