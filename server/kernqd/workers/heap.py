@@ -9,6 +9,8 @@ from kernqd.devices import split
 from kernqd.devices.interface import Device, Joining, Memory
 from kernqd.workers.messages import Open
 
+_IDLE_SIZES, _IDLE_OF_A_SIZE = 8, 4
+
 
 @dataclass(slots=True)
 class Allocation:
@@ -22,6 +24,7 @@ class Heap:
     def __init__(self, device: Device, config: Open) -> None:
         self.device = device
         self.by_handle: dict[int, Allocation] = {}
+        self._idle: dict[int, list[Allocation]] = {}  # by size, least recently used first
         self._most = config.max_allocation
         self._joins = config.device.can_join(self._most)
 
@@ -34,6 +37,27 @@ class Heap:
         allocation = self._allocate(len(data))
         allocation.memory.write(0, memoryview(data))
         return allocation
+
+    def borrow(self, size: int, data: bytes) -> Allocation:
+        """Return memory for one job, holding `data` or zeros. Only the launching thread may."""
+        if not (idle := self._idle.get(size)):
+            return self.holding(data) if data else self.zeros(size)
+        allocation = idle.pop()
+        if data:
+            allocation.memory.write(0, memoryview(data))
+        else:
+            allocation.memory.fill(0, size, 0)
+        return allocation
+
+    def give_back(self, allocation: Allocation) -> None:
+        """Keep it for the next job, which is likely to be of the same shape."""
+        idle = self._idle[allocation.size] = self._idle.pop(allocation.size, [])
+        idle.append(allocation)
+        if len(idle) > _IDLE_OF_A_SIZE:
+            idle.pop().memory.free()
+        if len(self._idle) > _IDLE_SIZES:
+            for stale in self._idle.pop(next(iter(self._idle))):
+                stale.memory.free()
 
     def _allocate(self, size: int) -> Allocation:
         if self._joins and size > self._most:

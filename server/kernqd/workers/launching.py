@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from kernqd.devices import interface
 from kernqd.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Grid, Kernel, Piece
 from kernqd.ir.signature import Signature
-from kernqd.planning.plan import Launch
+from kernqd.planning.plan import Geometry, Launch
 from kernqd.scheduling.slices import Caution, Slice, Slicer
 from kernqd.workers.heap import Allocation, Heap
 from kernqd.workers.messages import SLICE_BOUNDS, Open
@@ -92,10 +92,7 @@ class Launching:
             self._slots[slot].memory.fill(0, self._slots[slot].size, 0)
         if 0 in shape.groups:
             return
-        grid = Grid(
-            shape.global_size, shape.local_size, shape.groups, shape.dimensions, shape.shared_bytes
-        )
-        launch = loaded.kernel.bind(self._binding.arguments(), grid)
+        launch = loaded.kernel.bind(self._binding.arguments(), grid_of(shape))
         if shape.whole or shape.groups == (1, 1, 1):
             began = perf_counter()
             launch.start((0, 0, 0), shape.groups, None).wait()
@@ -139,6 +136,12 @@ class Launching:
             if slicer.done == slicer.total:
                 return True
             going = go_on() and going and not self._binding.fault()
+
+
+def grid_of(shape: Geometry) -> Grid:
+    return Grid(
+        shape.global_size, shape.local_size, shape.groups, shape.dimensions, shape.shared_bytes
+    )
 
 
 def _runs(numbers: NDArray[np.intp]) -> list[tuple[int, int]]:

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from time import perf_counter
 
 from kernqd.planning.plan import Launch, Step
+from kernqd.workers.brief import BriefLaunches
 from kernqd.workers.filling import Filling
 from kernqd.workers.heap import Allocation, Heap
 from kernqd.workers.launching import Launching, LoadedKernel, Meter
@@ -20,15 +22,16 @@ class Run:
         self._step = 0
         self._current: Launching | Filling | None = None
         self._meter = Meter()
+        self._brief = BriefLaunches(self._kernels, self._slots, heap, config)
 
     def set_up(self, kernels: Mapping[tuple[str, str], LoadedKernel]) -> None:
-        self._kernels = [kernels[name] for name in self._start.kernels]
+        self._kernels += [kernels[name] for name in self._start.kernels]
         heap = self._heap
         for slot in self._start.slots:
             if isinstance(slot, int):
                 self._slots.append(heap.by_handle[slot])
             else:
-                self._owned.append(heap.holding(slot.data) if slot.data else heap.zeros(slot.size))
+                self._owned.append(heap.borrow(slot.size, slot.data))
                 self._slots.append(self._owned[-1])
 
     @property
@@ -41,6 +44,10 @@ class Run:
         steps = self._start.steps
         while self._step < len(steps):
             at_step(self._step)
+            if not self._current and self._brief.takes(step := steps[self._step]):
+                if not self._run_brief(step, at_step, go_on):
+                    return self._step == len(steps)
+                continue
             self._current = self._current or self._begin(steps[self._step])
             if not self._current.advance(go_on):
                 return False
@@ -65,7 +72,30 @@ class Run:
         if self._current:
             self._current.close()
         while self._owned:
-            self._owned.pop().memory.free()
+            self._heap.give_back(self._owned.pop())
+
+    def _run_brief(
+        self, step: Launch, at_step: Callable[[int], None], go_on: Callable[[], bool]
+    ) -> bool:
+        """Run brief launches for as long as they last, and tell whether to go on.
+
+        Only one is ever on the device, so that a crash can be laid at the right step.
+        """
+        steps, launch = self._start.steps, self._brief.bind(step)
+        while True:
+            began = perf_counter()
+            piece = launch.start((0, 0, 0), step.geometry.groups, None)
+            following = steps[self._step + 1] if self._step + 1 < len(steps) else None
+            try:
+                going = following is None or go_on()
+                if not (going and following and self._brief.takes(following)):
+                    return going
+                step, launch = following, self._brief.bind(following)
+            finally:
+                piece.wait()
+                self._meter.slice_ended(began)
+                self._step += 1
+                at_step(self._step)
 
     def _begin(self, step: Step) -> Launching | Filling:
         if isinstance(step, Launch):

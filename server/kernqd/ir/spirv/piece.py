@@ -13,7 +13,7 @@ from kernqd.ir.signature import Triple
 
 LANES = 16
 
-_VECTOR = struct.Struct("<12Q32x")
+_VECTOR = struct.Struct("<15Q8x")
 
 
 class Field(IntEnum):
@@ -23,9 +23,11 @@ class Field(IntEnum):
     FIRST_GROUP = 3
     GROUPS = 6
     GLOBAL_SIZE = 9
+    FULL_GROUPS = 12  # those with no padding in them
 
 
 def pack(origin: Triple, local_size: Triple, groups: Triple, global_size: Triple) -> bytes:
     """Place the piece whose first group is `origin`. The sizes are those of the whole launch."""
     (x, y, z), (width, height, depth) = origin, local_size
-    return _VECTOR.pack(x * width, y * height, z * depth, x, y, z, *groups, *global_size)
+    full = global_size[0] // width, global_size[1] // height, global_size[2] // depth
+    return _VECTOR.pack(x * width, y * height, z * depth, x, y, z, *groups, *global_size, *full)

@@ -16,6 +16,7 @@ from __future__ import annotations
 
 import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
@@ -177,13 +178,22 @@ class _Slicer:
         code = Code(builder)
         code.label(builder.new_id())
         self._return_if_late(code, block.result)
-        # A work-item that left early would be missed at barriers, but such kernels are not padded.
-        if not self._traits.uses_groups(entry):
-            self._return_if_padding(code, piece.result)
         arguments = [*own, piece] if entry.function in self._given_piece else own
         void = original.header.type
-        code.value(Op.FUNCTION_CALL, void, entry.function, *(a.result for a in arguments))
-        code.do(Op.RETURN)
+
+        def run() -> None:
+            code.value(Op.FUNCTION_CALL, void, entry.function, *(a.result for a in arguments))
+            code.do(Op.RETURN)
+
+        # A work-item that left early would be missed at barriers, but such kernels are not padded.
+        if not self._traits.uses_groups(entry):
+            # Under a guard that differs between work-items, vector code is masked throughout and
+            # far slower. So groups that lie wholly inside the range get a copy without one.
+            self._if_below(code, piece.result, BuiltIn.WorkgroupId, Field.FULL_GROUPS, run)
+            self._if_below(code, piece.result, BuiltIn.GlobalInvocationId, Field.GLOBAL_SIZE, run)
+            code.do(Op.RETURN)
+        else:
+            run()
         return self._function(wrapper, void, 0, [*own, piece, block], code)
 
     def _return_if_late(self, code: Code, block: int) -> None:
@@ -212,16 +222,18 @@ class _Slicer:
         code.do(Op.RETURN)
         code.label(run)
 
-    def _return_if_padding(self, code: Code, piece: int) -> None:
-        position = _whole(code, piece, BuiltIn.GlobalInvocationId)
-        extent = _field(code, piece, Field.GLOBAL_SIZE)
+    def _if_below(
+        self, code: Code, piece: int, id: BuiltIn, bound: Field, then: Callable[[], None]
+    ) -> None:
+        """`then` must end its block. What is added afterwards is the other branch."""
+        position, extent = _whole(code, piece, id), _field(code, piece, bound)
         within = [code.truth(Op.U_LESS_THAN, *pair) for pair in zip(position, extent, strict=True)]
-        inside = reduce(lambda a, b: code.truth(Op.LOGICAL_AND, a, b), within)
-        run, leave = self._builder.new_id(), self._builder.new_id()
-        code.do(Op.BRANCH_CONDITIONAL, inside, run, leave)
-        code.label(leave)
-        code.do(Op.RETURN)
-        code.label(run)
+        is_inside = reduce(lambda a, b: code.truth(Op.LOGICAL_AND, a, b), within)
+        inside, outside = self._builder.new_id(), self._builder.new_id()
+        code.do(Op.BRANCH_CONDITIONAL, is_inside, inside, outside)
+        code.label(inside)
+        then()
+        code.label(outside)
 
     def _parameter(self, type_id: int) -> Instruction:
         return Instruction(Op.FUNCTION_PARAMETER, (), type_id, self._builder.new_id())
