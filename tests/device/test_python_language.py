@@ -140,6 +140,8 @@ def test_the_kind_of_item_is_found_by_trying(run):
     [
         ("wrong", "    return x.no_such_thing", "Unknown attribute 'no_such_thing'"),
         ("old", "    x[dpex.get_global_id(0)] = 1", "item.get_id(0)"),
+        ("asserts", "    assert x[0] > 0", "error: a kernel cannot raise"),
+        ("raises", "        raise ValueError", "error: a kernel cannot raise"),
         ("returns", "@dpex.kernel\ndef returns(item, x):", "cannot return a value"),
     ],
 )

@@ -6,6 +6,8 @@ import importlib
 from collections.abc import Callable
 from typing import Any
 
+from . import reports
+
 load: Callable[[str], Any] = importlib.import_module
 
 _SPIRV = "numba_dpex.kernel_api_impl.spirv"
@@ -18,6 +20,7 @@ def apply() -> None:
     targets.dpex_target.target_context.refresh()
     context = targets.dpex_kernel_target.target_context
     _divide_as_numpy_does()
+    _refuse_to_raise(context)
     _keep_to_usual_integers(context.codegen())
     _make_views_on_the_device()
     _print_as_opencl_does(type(context))
@@ -27,6 +30,26 @@ def _divide_as_numpy_does() -> None:
     """A kernel cannot raise, so on a division by zero its work-item would end without a word."""
     models = load("numba.core.callconv").error_models
     models["python"] = models["numpy"]
+
+
+def _refuse_to_raise(context: Any) -> None:
+    """numba-dpex lets `raise` and `assert` through, and they too end a work-item unnoticed."""
+    ir, lower = load("numba.core.ir"), load("numba.core.lowering").Lower
+    lower_inst = lower.lower_inst
+
+    def refusing(lowering: Any, statement: Any) -> None:
+        if (
+            isinstance(statement, ir.StaticRaise | ir.DynamicRaise)
+            and isinstance(lowering.context, type(context))
+            and reports.is_users(statement.loc.filename)
+        ):
+            raise load("numba.core.errors").UnsupportedError(
+                "a kernel cannot raise or assert: set a flag in an array, and return",
+                loc=statement.loc,
+            )
+        lower_inst(lowering, statement)
+
+    lower.lower_inst = refusing
 
 
 def _keep_to_usual_integers(codegen: Any) -> None:

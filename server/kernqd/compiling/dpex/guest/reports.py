@@ -10,7 +10,7 @@ from pathlib import Path
 from types import CodeType
 
 _PLACE = re.compile(r'File "([^"\n]+)", line (\d+)')
-_PIPELINE = re.compile(r"^Failed in .* pipeline .*\n", re.MULTILINE)
+_PIPELINE = re.compile(r"^(Failed in .* pipeline |Internal error at <).*\n", re.MULTILINE)
 _ITEM_ATTRIBUTE = re.compile(r"Unknown attribute 'get_\w+' of type (Nd)?Item")
 _HOST_CODE = re.compile(r"\b(dpnp|dpctl)\b|kernel_launcher|call_kernel")
 
@@ -35,7 +35,7 @@ def blames_item(error: Exception) -> bool:
 
 def of_module(error: BaseException) -> dict[str, str]:
     frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if _is_users(frame.filename)]
+    own = [frame for frame in frames if is_users(frame.filename)]
     log = "".join([*traceback.format_list(own), *traceback.format_exception_only(error)])
     evidence = [str(error), *(frame.filename for frame in frames), own[-1].line if own else ""]
     if isinstance(error, SyntaxError):
@@ -69,7 +69,7 @@ def of_kernel(error: Exception, name: str, code: CodeType) -> dict[str, str]:
     }
 
 
-def _is_users(file: str) -> bool:
+def is_users(file: str) -> bool:
     """The user's files are not on this machine: their lines were put in the cache, undated."""
     entry = linecache.cache.get(file, ())
     return len(entry) > 1 and entry[1] is None and not file.startswith(sys.prefix)
@@ -78,4 +78,4 @@ def _is_users(file: str) -> bool:
 def _users_file(shown: str) -> str | None:
     """numba shows a path relative to the current folder."""
     wanted = Path(shown).resolve()
-    return next((f for f in linecache.cache if _is_users(f) and Path(f).resolve() == wanted), None)
+    return next((f for f in linecache.cache if is_users(f) and Path(f).resolve() == wanted), None)
