@@ -3,16 +3,22 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from kernq._arguments import Directed, as_array
+from kernq._arguments import Directed, as_array, is_array_like
+from kernq._buffer import Buffer
 from kernq._host import HostArray, describe, extent, identity, overlap, overlaps_itself
-from kernq.errors import invalid
+from kernq.errors import Error, invalid
 from kernq.v1 import job_pb2
 
 _INLINE_BYTES = 256 << 10  # Beyond this, a call of its own is as quick.
+_BOTH_WRITTEN = (
+    "and both are written back, so the result would be ambiguous.\n"
+    "Pass a copy of one, or wrap the one that is only read in kernq.In()."
+)
 
 
 @dataclass(eq=False, slots=True)
@@ -34,6 +40,7 @@ class Arrays:
 
     The exception is one launch that has it as `In` and as `Out`: that reads the old values from
     one place and writes the new ones to another, where later steps find them.
+    If that happens again, the two places swap.
     """
 
     def __init__(self) -> None:
@@ -42,16 +49,21 @@ class Arrays:
         """Those that the current step has as `Out`, and an earlier one has used."""
         self._places: dict[object, JobArray] = {}
         self._replacements: dict[object, JobArray] = {}
+        self._spares: dict[object, JobArray] = {}
         self._step = 0
         self._read_now: set[object] = set()
+        self._written_now: dict[object, tuple[JobArray, str]] = {}
 
     def begin_step(self, step: int, arguments: tuple[object, ...]) -> None:
-        self._places |= self._replacements
+        for key, replacement in self._replacements.items():
+            if key in self._places:
+                self._spares[key] = self._places[key]
+            self._places[key] = replacement
         self._step, self.to_clear, self._replacements = step, [], {}
-        self._read_now = set()
-        if any(isinstance(a, Directed) and not a.sent for a in arguments):
-            sent = [a.array if isinstance(a, Directed) and a.sent else a for a in arguments]
-            self._read_now = {identity(a) for a in sent if isinstance(a, np.ndarray)}
+        self._read_now, self._written_now = set(), {}
+        arrays = list(_host_arrays(arguments))
+        if not all(sent for _, sent in arrays):
+            self._read_now = {identity(as_array(a, "An input")[0]) for a, sent in arrays if sent}
 
     def place(self, value: object, name: str, subject: str, may_write: bool) -> JobArray:
         way = value if isinstance(value, Directed) else None
@@ -72,16 +84,24 @@ class Arrays:
             placed = self._add(name, HostArray(array, subject), writable, sent)
             placed.tiled, placed.halo = True, int(way.halo)
         elif not sent and key in self._read_now:
-            if key not in self._replacements:
+            if spare := self._spares.pop(key, None):
+                self._replacements[key] = spare
+                self.to_clear.append(spare)
+            elif key not in self._replacements:
                 self._replacements[key] = self._add(name, HostArray(array, subject), True, False)
             placed = self._replacements[key]
         elif known := self._places.get(key):
             placed = known
-            placed.writable |= writable
             if not sent and placed.step != self._step:
                 self.to_clear.append(placed)
         else:
             placed = self._places[key] = self._add(name, HostArray(array, subject), writable, sent)
+        if fetched and writable:
+            if not placed.writable:  # It was first named through a read-only view.
+                placed.host, placed.writable = HostArray(array, subject), True
+            other, other_name = self._written_now.setdefault(key, (placed, name))
+            if other is not placed:
+                raise _overlapping(other_name, name, _BOTH_WRITTEN)
         placed.step = self._step
         placed.download |= fetched
         return placed
@@ -123,11 +143,28 @@ class Arrays:
             for _, other in reaching:
                 why = _clash(other, array, several_steps)
                 if why and overlap(other.host.array, array.host.array):
-                    raise invalid(
-                        f"Arguments '{other.name}' and '{array.name}' overlap in memory, {why}",
-                        arguments=[other.name, array.name],
-                    )
+                    raise _overlapping(other.name, array.name, why)
             reaching.append((high, array))
+
+
+def _host_arrays(
+    values: Iterable[object], sent: bool = True, in_table: bool = False
+) -> Iterator[tuple[object, bool]]:
+    """Find the caller's arrays, in tables too, and tell of each whether it is sent."""
+    for value in values:
+        if isinstance(value, (int, float, Buffer)):  # Most are, and a tuple is the quicker test.
+            continue
+        if isinstance(value, Directed):
+            yield from _host_arrays([value.array], value.sent, in_table)
+        elif isinstance(value, list | tuple) and not in_table:
+            yield from _host_arrays(value, sent, in_table=True)
+        elif is_array_like(value):
+            yield value, sent
+
+
+def _overlapping(first: str, second: str, why: str) -> Error:
+    message = f"Arguments '{first}' and '{second}' overlap in memory, {why}"
+    return invalid(message, arguments=[first, second])
 
 
 def _clash(a: JobArray, b: JobArray, several_steps: bool) -> str | None:
@@ -138,10 +175,7 @@ def _clash(a: JobArray, b: JobArray, several_steps: bool) -> str | None:
     if any(array.tiled for array in outputs) or (several_steps and (a.tiled or b.tiled)):
         return "so that tiles of one could be written over the other.\nUse a separate array."
     if len(outputs) == 2:
-        return (
-            "and both are written back, so the result would be ambiguous.\n"
-            "Pass a copy of one, or wrap the one that is only read in kernq.In()."
-        )
+        return _BOTH_WRITTEN
     if several_steps:
         return (
             "but each has its own copy on the device, so a step would not see what an earlier "

@@ -156,7 +156,8 @@ class Buffer:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._allocation.free()
+        if self.shape == self._allocation.shape:
+            self.free()
 
     def __repr__(self) -> str:
         where = f"on {self.device}" if self._allocation.dropper.alive else "freed"

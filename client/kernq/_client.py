@@ -6,7 +6,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, Self, cast
+from typing import Any, Self, TypeVar, cast
 
 from numpy.typing import ArrayLike, DTypeLike
 
@@ -28,6 +28,8 @@ from kernq._units import counted, show_size
 from kernq.errors import invalid
 from kernq.v1 import device_pb2, program_pb2, status_pb2
 from kernq.v1.service_pb2 import ClientMessage
+
+Request = TypeVar("Request")
 
 
 def connect(
@@ -86,7 +88,9 @@ class Client:
         """
         request = compile_request(source, language, defines, headers, options)
         request.checked = bool(checked)
-        request.instances.extend(program_pb2.Instance(name=str(name)) for name in instances)
+        if isinstance(instances, str) or not isinstance(instances, Iterable):
+            instances = [instances]
+        request.instances.extend(_request(program_pb2.Instance, name=name) for name in instances)
         _check_size(request.ByteSize(), "The source, with its headers,")
         self._before_compile(request.language)
         return Program(self, request)
@@ -119,26 +123,27 @@ class Client:
     def job(self, id: str) -> Job:
         """Find one of your jobs, running or past. If detached, its report has its `arrays`."""
         follower = JobFollower(self._link, id, Delivery(self._mover, (), detached=True), None)
-        known = self._link.follow(id, follower, ClientMessage(watch=[id]), self._link.ensure_open())
+        watch = ClientMessage(watch=[_job_id(id)])
+        known = self._link.follow(id, follower, watch, self._link.ensure_open())
         job = Job(cast(JobFollower, known), "job", self)
         job._await_first_event()
         return job
 
     def jobs(self, *, ended: int = 20, all_users: bool = False) -> list[JobInfo]:
         """List the unfinished jobs, and then the latest that have ended."""
-        request = status_pb2.ListJobsRequest(all_users=all_users, ended=ended)
+        request = _request(status_pb2.ListJobsRequest, all_users=all_users, ended=ended)
         return [from_message(JobInfo, job) for job in self._call("ListJobs", request).jobs]
 
     def cancel(self, id: str) -> None:
         """Cancel one of your jobs, whoever submitted it. An admin may cancel anyone's."""
-        self._call("CancelJob", status_pb2.CancelJobRequest(job_id=id))
+        self._call("CancelJob", status_pb2.CancelJobRequest(job_id=_job_id(id)))
 
     def delete_result(self, id: str) -> None:
         """Give up a detached job's arrays before they expire."""
-        self._call("DeleteResult", status_pb2.DeleteResultRequest(job_id=id))
+        self._call("DeleteResult", status_pb2.DeleteResultRequest(job_id=_job_id(id)))
 
     def usage(self, *, days: int = 30, all_users: bool = False) -> list[Usage]:
-        request = status_pb2.GetUsageRequest(all_users=all_users, days=days)
+        request = _request(status_pb2.GetUsageRequest, all_users=all_users, days=days)
         return [from_message(Usage, user) for user in self._call("GetUsage", request).users]
 
     def devices(self) -> list[Device]:
@@ -184,7 +189,7 @@ class Client:
         if time_limit is not None:
             try:
                 request.time_limit = time_limit
-            except TypeError:
+            except (TypeError, OverflowError):
                 raise invalid(f"time_limit is {time_limit!r}. Give a number of seconds.") from None
         writer = RequestWriter(self, request)
         writer.write(steps)
@@ -199,6 +204,20 @@ class Client:
         label = alone.kernel.name if isinstance(alone, Launch) else counted(len(steps), "step")
         needs_upload = any(a.upload and not (a.inline or a.tiled) for a in request.arrays)
         return Job(follower, label, self), needs_upload
+
+
+def _request(kind: Callable[..., Request], **fields: object) -> Request:
+    try:
+        return kind(**fields)
+    except (TypeError, ValueError) as error:
+        given = ", ".join(f"{name}={value!r}" for name, value in fields.items())
+        raise invalid(f"{given} cannot be used: {error}.") from None
+
+
+def _job_id(id: object) -> str:
+    if not isinstance(id, str) or not id.isascii():
+        raise invalid(f"{id!r} is no job's id. Give the text that is in job.id.")
+    return id
 
 
 def _check_size(size: int, subject: str) -> None:

@@ -41,6 +41,9 @@ class HostArray:
         self.dtype = wire_dtype(array.dtype, subject)
         self.size = array.nbytes
         self._plain = array.flags.c_contiguous and array.dtype == self.dtype
+        if self.dtype.fields and isinstance(base := array.base, np.ndarray):
+            # In a view of some fields, what looks like padding is the other fields.
+            self._plain &= not base.dtype.fields or base.dtype == array.dtype
 
     def get(self, offset: int, size: int) -> bytes:
         if self._plain and size == self.size:

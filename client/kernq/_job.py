@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import math
+import threading
 from collections.abc import Generator, Iterator
-from typing import Any
+from typing import Any, SupportsFloat
 
 from kernq._follower import JobFollower
 from kernq._link import check_not_forked
 from kernq._records import Event, Report
-from kernq.errors import Error, Reason, StillRunning
+from kernq.errors import Error, Reason, StillRunning, invalid
 
 
 class Job:
@@ -45,6 +47,10 @@ class Job:
     def result(self, timeout: float | None = None, *, progress: bool = False) -> Report:
         """Wait for the end. After `timeout` seconds raise `StillRunning`, and let the job go on."""
         follower = self._follower
+        if timeout is not None:
+            if not isinstance(timeout, SupportsFloat) or math.isnan(timeout):
+                raise invalid(f"timeout is {timeout!r}. Give a number of seconds, or None.")
+            timeout = min(float(timeout), threading.TIMEOUT_MAX)
         with self._interruptible():
             if progress:
                 from kernq._progress import follow_with_bar

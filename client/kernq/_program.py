@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import DTypeLike
 
 from kernq._arguments import Size, shape_and_dtype, sizes
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from kernq._job import Job
 
 _PASSING = ("unknown", "value", "global", "local")
+_MUTABLE = (np.void, np.ndarray, list)
 
 
 class Program:
@@ -51,7 +54,7 @@ class Program:
         }
 
     def __getitem__(self, name: str) -> Kernel:
-        if name in self._kernels:
+        if isinstance(name, str) and name in self._kernels:
             return Kernel(self, name, *self._kernels[name])
         if isinstance(name, str) and "<" in name and self.language in ("cuda", "sycl"):
             return self._instance(program_pb2.Instance(name=name))
@@ -68,7 +71,7 @@ class Program:
 
     def variable(self, name: str, dtype: DTypeLike, shape: Size | None = None) -> Buffer:
         """Return a `__constant__` or `__device__` variable as a buffer, flat by default."""
-        if name not in self.variables:
+        if not isinstance(name, str) or name not in self.variables:
             known = ", ".join(self.variables) or "none"
             raise invalid(f"The program has no variable {name!r}. It has: {known}.")
         axes, element = shape_and_dtype(() if shape is None else shape, dtype, "The variable")
@@ -152,8 +155,11 @@ class Kernel:
             )
             if named:
                 args = in_order(self.name, names, args, named)
-        shared_bytes = sum(sizes(shared, "shared_bytes", Reason.INVALID_LAUNCH)) if shared else 0
+        shared_bytes = 0
+        if shared is not None:
+            shared_bytes = sum(sizes(shared, "shared_bytes", Reason.INVALID_LAUNCH))
         whole_range, group = geometry(global_size, local_size, grid, block)
+        args = self._captured(args)
         return Launch(self, args, whole_range, group, shared_bytes, bool(split), bool(checked))
 
     def run(
@@ -184,6 +190,16 @@ class Kernel:
     def __repr__(self) -> str:
         declared = ", ".join(f"{p.type} {p.name}".strip() for p in self.parameters)
         return f"<Kernel {self.name}({declared})>"
+
+    def _captured(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        """Copy what goes by value: a loop may well change one record for each of its steps."""
+        captured = list(args)
+        for position, (value, parameter) in enumerate(zip(args, self.parameters, strict=False)):
+            if isinstance(value, _MUTABLE) and (
+                parameter.passing == "value" or isinstance(value, np.void)
+            ):
+                captured[position] = copy.deepcopy(value)
+        return tuple(captured)
 
     def _program_id(self) -> str:
         return self.program._id()

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from kernq._arguments import Directed, Local, as_array, is_array_like
+from kernq._arguments import Directed, Local, Out, as_array, is_array_like
 from kernq._arrays import Arrays
 from kernq._buffer import Buffer, converted
 from kernq._host import HostArray, describe
@@ -46,14 +46,14 @@ class RequestWriter:
             return
         self.arrays.begin_step(number, ())
         if isinstance(step, Fill):
-            dtype = self._region(step.target, into.fill.target, "target", "The target", True)
+            dtype = self._target(step.target, into.fill.target, "target")
             value = converted(step.value, dtype, "The value to fill with")
             if value.size != 1:
                 raise invalid(f"The value to fill with has {value.size} elements. Give one.")
             into.fill.value = value.tobytes()
         elif isinstance(step, Copy):
             source = self._region(step.source, into.copy.source, "source", "The source", False)
-            target = self._region(step.to, into.copy.target, "to", "The target", True)
+            target = self._target(step.to, into.copy.target, "to")
             if source != target:
                 raise invalid(f"A copy cannot convert {source} to {target}. Use a kernel for that.")
         else:
@@ -131,6 +131,11 @@ class RequestWriter:
             self._region(
                 row, into.rows.add(), f"{name}[{number}]", f"{subject}, row {number},", True
             )
+
+    def _target(self, value: Any, into: job_pb2.Region, name: str) -> np.dtype[Any]:
+        """A fill or a copy writes all of an array, so what it held need not be sent."""
+        target = value if isinstance(value, Buffer | Directed) else Out(value)
+        return self._region(target, into, name, "The target", True)
 
     def _region(
         self, value: Any, into: job_pb2.Region, name: str, subject: str, may_write: bool

@@ -88,9 +88,80 @@ def test_the_same_array_twice_is_one_on_the_device(gpu, common):
     x = np.arange(100, dtype=np.float32)
     common["saxpy"].run(2.0, x, x, global_size=100)
     assert (x == 3 * np.arange(100)).all()
-    source = "KERNEL turn(GLOBAL const float *a, GLOBAL float *b) { b[get_global_id(0)] += a[99 - get_global_id(0)]; }"
+    source = """KERNEL turn(GLOBAL const float *a, GLOBAL float *b) {
+        b[get_global_id(0)] += a[99 - get_global_id(0)]; }"""
     portable.compile(gpu, source)["turn"].run(kernq.In(x), kernq.Out(x), global_size=100)
     assert (x == 3 * np.arange(100)[::-1]).all()
+
+
+def test_in_and_out_are_kept_apart_in_tables_and_for_any_kind_of_array(gpu):
+    source = """
+        #define TURN(to, from) to[get_global_id(0)] += from[2 - get_global_id(0)]
+        KERNEL flat(GLOBAL int *to, GLOBAL int *from) { TURN(to, from); }
+        KERNEL rows(GLOBAL int *GLOBAL *to, GLOBAL int *GLOBAL *from) { TURN(to[0], from[0]); }"""
+    program, x = portable.compile(gpu, source), array.array("i", [1, 2, 3])
+    program["flat"].run(kernq.Out(x), kernq.In(x), global_size=3)
+    assert x.tolist() == [3, 2, 1]
+    program["rows"].run(kernq.Out([x]), [kernq.In(x)], global_size=3)
+    assert x.tolist() == [1, 2, 3]
+    error = failure("INVALID_ARGUMENT", program["flat"].run, kernq.Out(x), x, global_size=3)
+    assert error.details["arguments"] == ["to", "from"]
+
+
+def test_steps_from_in_to_out_swap_two_places(gpu, common):
+    x = np.ones(1 << 18, np.float32)
+    step = common["saxpy"].step(-1.0, kernq.In(x), kernq.Out(x), global_size=len(x))
+    job = gpu.submit([step] * 5)
+    job.result()
+    assert (x == -1).all()
+    assert len(job._follower.delivery._arrays) == 2
+
+
+def test_an_array_beside_a_read_only_view_of_it(common):
+    x = np.arange(4, dtype=np.float32)
+    view = x.view()
+    view.flags.writeable = False
+    common["saxpy"].run(2.0, view, x, global_size=4)
+    assert x.tolist() == [0, 3, 6, 9]
+
+
+def test_a_step_keeps_the_record_as_it_was(gpu):
+    source = (
+        "typedef struct { int at, value; } P; KERNEL k(GLOBAL int *a, P p) { a[p.at] = p.value; }"
+    )
+    kernel, out = portable.compile(gpu, source)["k"], np.zeros(3, np.int32)
+    record, steps = np.zeros(1, [("at", "i4"), ("value", "i4")])[0], []
+    for at in range(3):
+        record["at"], record["value"] = at, at + 10
+        steps.append(kernel.step(out, record, global_size=1))
+    gpu.run(steps)
+    assert out.tolist() == [10, 11, 12]
+
+
+def test_a_view_of_some_fields_spares_the_others(gpu):
+    records = np.array([(1, 9), (2, 9)], [("x", "i4"), ("y", "i4")])
+    source = "typedef struct { int x, y; } P; KERNEL k(GLOBAL P *p) { p[0].x = 5; }"
+    portable.compile(gpu, source)["k"].run(kernq.Out(records[["x"]]), global_size=1)
+    assert records.tolist() == [(5, 9), (0, 9)]
+
+
+def test_a_range_in_a_with_block_leaves_its_buffer(gpu):
+    buffer = gpu.zeros(3, np.int32)
+    with buffer[1:] as rest:
+        rest.fill(1)
+    assert buffer.read().tolist() == [0, 1, 1]
+
+
+def test_slips_about_jobs_are_kernq_errors(gpu):
+    out = np.zeros(2, np.int32)
+    job = gpu.submit([kernq.Fill(out, 4)])
+    failure("INVALID_ARGUMENT", job.result, "soon")
+    job.result(timeout=float("inf"))
+    assert out.tolist() == [4, 4]
+    for call in (gpu.job, gpu.cancel, gpu.delete_result):
+        failure("INVALID_ARGUMENT", call, job)
+    failure("INVALID_ARGUMENT", gpu.jobs, ended=-1)
+    assert "The target" in failure("INVALID_ARGUMENT", gpu.run, [kernq.Fill([1], 2)]).message
 
 
 def test_overlapping_outputs_are_refused_by_name(gpu):

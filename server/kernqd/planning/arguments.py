@@ -154,7 +154,7 @@ def _pack_number(number: int | float, type: DataType) -> bytes:
         if type.size not in _FLOATS or "bfloat16" in type.name:
             raise _MismatchError(f"the number {number}", "Pass its bits as a NumPy scalar.")
         try:
-            return _FLOATS[type.size].pack(number)
+            return _FLOATS[type.size].pack(float(number))
         except OverflowError:
             raise _MismatchError(
                 f"{number:g}", f"That is too large for {matching_dtype(type)}.", value=number
