@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernq._arrays import JobArray
-from kernq._host import Bytes, HostArray
+from kernq._host import Bytes, HostArray, may_change
 from kernq._protocol import LAYOUT_KINDS
 from kernq._transfer import Mover, Span
 from kernq.errors import Error, Reason, invalid
@@ -28,7 +28,7 @@ class Delivery:
     def snapshot(self) -> None:
         """Copy the inputs that are still to go, so that the caller may change them meanwhile."""
         for array in self._arrays:
-            if array.upload and not array.tiled and array.host.array.flags.writeable:
+            if array.upload and not array.tiled and may_change(array.host.array):
                 self._snapshots[array.index] = HostArray(array.host.array.copy(), array.name)
 
     def upload(self, client_id: str, parts: Iterable[job_pb2.Part]) -> None:

@@ -112,6 +112,15 @@ def identity(array: Array) -> object:
     return (array.__array_interface__["data"][0], array.shape, array.strides, array.dtype)
 
 
+def may_change(array: object) -> bool:
+    """A read-only view changes with the array that it is a view of."""
+    while array is not None:
+        if isinstance(array, np.ndarray) and array.flags.writeable:
+            return True
+        array = getattr(array, "base", None)
+    return False
+
+
 def extent(array: Array) -> tuple[int, int]:
     """The addresses between which all of its bytes lie."""
     low = high = array.__array_interface__["data"][0]

@@ -181,6 +181,12 @@ class Kernel:
 
     def limits(self) -> Limits:
         """Build the kernel for its device, and tell how large its groups may be."""
+        if self.generic and self.program.language == "python":
+            raise invalid(
+                f"Python kernel '{self.name}' is built for the types of each launch, so it has no "
+                "limits yet.\nLaunch it: a local_size that is too large is refused with one that "
+                "fits."
+            )
         client = self.program._client
         request = program_pb2.DescribeKernelRequest(
             program_id=self._program_id(), client_id=client._link.ensure_open(), kernel=self.name

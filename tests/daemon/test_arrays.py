@@ -193,18 +193,21 @@ def test_anything_with_an_array_protocol(common):
 def test_inputs_may_change_once_submit_returns(gpu, common):
     count = 1 << 20
     gate, source, out = (
-        gpu.zeros(count, np.int32),
+        gpu.zeros(2 * count, np.int32),
         np.ones(count, np.int32),
         np.zeros(count, np.int32),
     )
     blocker = gpu.submit(
         [common["endure"].step(gpu.zeros(1, np.uint32), global_size=1 << 36), kernq.Fill(gate, 0)]
     )
-    waiting = common["copy"].submit(source, gate, global_size=count)
+    waiting = common["copy"].submit(source, gate[:count], global_size=count)
+    viewing = common["copy"].submit(
+        kernq.In(np.broadcast_to(source[:1], count)), gate[count:], global_size=count
+    )
     free = common["copy"].submit(source, out, global_size=count)
     source[:] = 2
     blocker.cancel()
-    waiting.result(), free.result()
+    waiting.result(), viewing.result(), free.result()
     assert "waiting" in [event.kind for event in waiting.events()]
     assert (gate.read() == 1).all()
     assert (out == 1).all()
