@@ -45,7 +45,8 @@ class Daemon:
         self._users = Users(settings)
         self._users.on_change = self._on_users_changed
         self._clients = Clients()
-        self._jobs = Jobs(settings, History(settings.state_dir), Results(settings.state_dir))
+        results = Results(settings.state_dir)
+        self._jobs = Jobs(settings, History(settings.state_dir, results.load), results)
         self._devices: list[SharedDevice] = []
         self._stop, self._hurry = asyncio.Event(), False
         self._server: Server
@@ -82,8 +83,7 @@ class Daemon:
         self._server = server = Server(settings)
         confiner = Confiner(settings)
         stack.push_async_callback(jobs.history.close)
-        if await jobs.history.open():
-            jobs.results.load()
+        await jobs.history.open()
         compiler = Compiler(settings, confiner)
         stack.push_async_callback(compiler.close)
         for found in await find_devices(compiler, settings):
@@ -135,6 +135,7 @@ class Daemon:
                 client.reclaim(settings.buffer_seconds)
             for device in self._devices:
                 device.retire_idle(settings.idle_seconds)
+            jobs.note_running()
             jobs.results.expire(time.time() - settings.result_seconds)
             if time.monotonic() - forgotten > _FORGET_SECONDS and (
                 not forgetting or forgetting.done()

@@ -7,9 +7,11 @@ import signal
 import socket
 import sqlite3
 import subprocess
+import sys
 import threading
 import time
 import urllib.request
+from pathlib import Path
 
 import numpy as np
 import psutil
@@ -17,7 +19,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support import portable
-from tests.support.daemon import ROOT, eventually, failure, kernqd
+from tests.support.daemon import ROOT, environment, eventually, failure, kernqd
 from tests.support.portable import long_job, wait_for
 
 
@@ -131,6 +133,7 @@ def test_after_sigkill_nothing_remains_and_nothing_is_lost(new_daemon, backend):
     running = [long_job(gpu), long_job(gpu, detach=True)]
     for job in running:
         wait_for(job, "progress")
+    eventually(lambda: gpu.jobs(ended=0)[0].device_seconds > 0.6)
     children, killed = daemon.children(), time.monotonic()
     daemon.signal(signal.SIGKILL)
     for job in running:
@@ -146,6 +149,7 @@ def test_after_sigkill_nothing_remains_and_nothing_is_lost(new_daemon, backend):
     assert "interrupted" in failure("UNAVAILABLE", gpu.job(running[1].id).result).message
     (usage,) = gpu.usage()
     assert (usage.user, usage.jobs, usage.failed_jobs, usage.result_bytes) == ("ada", 3, 2, 400_000)
+    assert usage.device_seconds > 0.1
     portable.compile(gpu)["add"].run(data, 1, global_size=1)
     assert daemon.events("compiled") == []
 
@@ -164,8 +168,9 @@ def test_a_full_or_read_only_disk_fails_only_what_needs_it(small_disk, new_daemo
     daemon = new_daemon(state_dir=small_disk / "state", cache_dir=small_disk / "cache").start()
     gpu, data = daemon.connect(), np.zeros(1000, np.int32)
     add = portable.compile(gpu)["add"]
-    kept = add.submit(data, 1, global_size=1000, detach=True)
-    kept.result()
+    kept, spare = (add.submit(np.zeros(9, "i4"), 1, global_size=9, detach=True) for _ in range(2))
+    for job in (kept, spare):
+        job.result()
     with pytest.raises(OSError, match="No space"):
         (small_disk / "filler").write_bytes(bytes(4 << 20))
 
@@ -180,6 +185,8 @@ def test_a_full_or_read_only_disk_fails_only_what_needs_it(small_disk, new_daemo
         return job.id
 
     during = only_detached_jobs_fail(gpu, "full")
+    assert daemon.connect().job(spare.id).result().arrays["data"].all()
+    gpu.delete_result(spare.id)
     (small_disk / "filler").unlink()
     assert {kept.id, during} <= {job.id for job in gpu.jobs()}
     assert (gpu.job(kept.id).result().arrays["data"] == 1).all()
@@ -190,7 +197,15 @@ def test_a_full_or_read_only_disk_fails_only_what_needs_it(small_disk, new_daemo
 
     subprocess.run(["mount", "-o", "remount,ro", small_disk], check=True)
     only_detached_jobs_fail(daemon.start().connect(), "read-only")
-    assert (data == 3).all()
+    assert (data == 2).all()
+    subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
+    assert daemon.connect().job(kept.id).result().arrays["data"].all()
+
+
+def test_a_log_that_cannot_be_written_raises_nothing():
+    script = "import kernqd.logs as l; l.configure_logging(); l.structlog.get_logger().info('x')"
+    with Path("/dev/full").open("w") as full:
+        subprocess.run([sys.executable, "-c", script], env=environment(), stderr=full, check=True)
 
 
 def test_a_device_whose_workers_cannot_start_is_unhealthy_until_they_can(new_daemon, tmp_path):

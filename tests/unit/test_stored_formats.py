@@ -61,6 +61,17 @@ def test_history_and_results(state):
     database.close()
 
 
+def test_a_busy_user_keeps_only_their_latest_jobs_and_all_their_usage(state):
+    database = Database(state / "history.db")
+    sample = database.find("b", None)._replace(user_key="busy", detached=False)
+    database.save([sample._replace(id=f"n{n}", ended=n + 1, detached=not n) for n in range(9)])
+    database.forget(before=0, detached_before=0, keep=3)
+    assert [job.id for job in database.latest("busy", 9)] == ["n8", "n7", "n6", "n0"]
+    assert len(database.latest("ada-01", 9)) == 2
+    assert {usage.user_key: usage.jobs for usage in database.usage(0)}["busy"] == 9
+    database.close()
+
+
 def test_the_saved_login(state, monkeypatch):
     monkeypatch.setenv("XDG_CONFIG_HOME", str(state))
     assert load_login() == Target("gpu.example:7420", "kq_sample")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Awaitable, Callable
 
 import structlog
@@ -51,7 +52,6 @@ class Jobs:
             if twin := self.unfinished.get((user.key, id)):
                 return twin
             if self.results.has(user.key, id):
-                job.recorded = True
                 raise invalid(f"The id {id} belongs to a detached job whose results are kept.")
             self._check_room(user, request.footprint)
             spool = (
@@ -63,6 +63,8 @@ class Jobs:
         except Error as error:
             if twin := self.unfinished.get((user.key, id)):
                 return twin
+            # Past the rate, refusals are not worth a row each. Nor may one replace a result's.
+            job.recorded = error.reason is Reason.QUEUE_FULL or self.results.has(user.key, id)
             job.end(error)
             return job
         job.device, job.quiet, job.owner = admitted.device.info.id, request.quiet, holdings
@@ -115,8 +117,14 @@ class Jobs:
         listed = {(job.user_key, job.id) for job in live}
         return live + [job for job in past if (job.user_key, job.id) not in listed]
 
+    def note_running(self) -> None:
+        """Write down the device time used so far, so that a crash does not wipe it out."""
+        for job in self.unfinished.values():
+            if job.device_seconds and not job.recorded:
+                self.history.note(job)
+
     async def _past(self, id: str, user_key: str | None) -> JobRecord:
-        if record := await self.history.ask(lambda database: database.find(id, user_key)):
+        if record := await self.history.find(id, user_key):
             return record
         raise Error(Reason.NOT_FOUND, f"You have no job {id}. See kernq jobs.", missing="job")
 
@@ -134,15 +142,17 @@ class Jobs:
 
     def _on_change(self, job: Job) -> None:
         outcome, user = job.outcome, job.user
-        # Past the rate, refusals are not worth a row each.
-        flood = isinstance(outcome, Error) and outcome.reason is Reason.QUEUE_FULL
-        if not (job.recorded or flood):
+        if not job.recorded:
             self.history.note(job)
         if outcome is None:
             return
         if self.unfinished.get((user.key, job.id)) is job:
             del self.unfinished[user.key, job.id]
             user.unfinished_jobs -= 1
+        asyncio.get_running_loop().call_soon(self._report, job)  # The client hears first.
+
+    def _report(self, job: Job) -> None:
+        outcome, user = job.outcome, job.user
         log.info(
             "job ended",
             job=job.id,

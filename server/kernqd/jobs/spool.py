@@ -28,7 +28,6 @@ class Spool:
         """Once this returns, the job needs its client no more."""
         job, arrays = self._job, self._arrays
         await self._history.ask(lambda database: None)  # Only then is the state folder ours.
-        self._results.load()
         sizes = {i: a.layout.size for i, a in enumerate(arrays) if a.upload or a.download}
         self._files = await self._results.create(
             job.user.key, job.id, sizes, job.user.quotas.result_space
@@ -56,12 +55,13 @@ class Spool:
             if index in outputs
         ]
         finished = events.Finished.of_stored(job.id, report, stored)
+        job.recorded = True  # No other record of it may come after this one.
         committing = asyncio.ensure_future(self._history.commit(job.record(finished, time.time())))
         while not committing.done():
             with contextlib.suppress(asyncio.CancelledError):  # It is too late to cancel.
                 await asyncio.wait([committing])
+        self._kept = job.recorded = not committing.exception()
         committing.result()
-        self._kept = job.recorded = True
         job.end(finished)
 
     def tidy(self) -> None:

@@ -30,6 +30,8 @@ MIGRATIONS = (
 
 DAY = 86400
 
+_KEPT_JOBS = 250_000  # for each user: a loop of small jobs makes that many in minutes
+
 
 class JobRecord(NamedTuple):
     user_key: str
@@ -125,10 +127,17 @@ class Database:
         )
         return [UsageRecord(*row) for row in self._db.execute(query, (since // DAY,))]
 
-    def forget(self, before: float, detached_before: float) -> None:
+    def forget(self, before: float, detached_before: float, keep: int = _KEPT_JOBS) -> None:
+        """Delete old jobs, and all but each user's latest. Those that may have results stay."""
+        delete = "DELETE FROM jobs WHERE (NOT detached OR ended < ?1) AND ended "
+        surplus = (
+            "<= (SELECT ended FROM jobs WHERE user_key = ?2 ORDER BY ended DESC LIMIT 1 OFFSET ?3) "
+            "AND user_key = ?2"
+        )
+        busy = [usage.user_key for usage in self.usage(0) if usage.jobs > keep]
         with self._db as db:
-            query = "DELETE FROM jobs WHERE ended < ? AND (NOT detached OR ended < ?)"
-            db.execute(query, (before, detached_before))
+            db.execute(delete + "< ?2", (detached_before, before))
+            db.executemany(delete + surplus, [(detached_before, key, keep) for key in busy])
 
     def close(self) -> None:
         self._db.close()

@@ -35,9 +35,11 @@ class Recorded(Protocol):
 class History:
     """While the disk fails, jobs go on, and their records wait in memory."""
 
-    def __init__(self, state_dir: Path) -> None:
+    def __init__(self, state_dir: Path, on_open: Callable[[], None]) -> None:
+        """`on_open` is called once the state folder is ours, which may be long after the start."""
         self.failing = False
         self._folder = state_dir
+        self._on_open: Callable[[], None] | None = on_open
         self._thread = ThreadPoolExecutor(1, "history")
         self._changed: dict[Recorded, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -46,13 +48,10 @@ class History:
         self._lock: int | None = None
         self._unwritten: dict[tuple[str, str], JobRecord] = {}
 
-    async def open(self) -> bool:
-        """Tell whether it could be. If not, it is tried again whenever it is needed."""
-        try:
+    async def open(self) -> None:
+        """If it cannot be, it is tried again whenever it is needed."""
+        with contextlib.suppress(Error):
             await self.ask(lambda database: None)
-        except Error:
-            return False
-        return True
 
     def note(self, job: Recorded) -> None:
         """Write the job soon, as it stands then."""
@@ -68,7 +67,22 @@ class History:
     async def ask(self, query: Callable[[Database], Result]) -> Result:
         """Run a query that sees all that has been noted, or raise `UNAVAILABLE`."""
         loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._thread, self._work, self._take(), query)
+        try:
+            return await loop.run_in_executor(self._thread, self._work, self._take(), query)
+        finally:
+            if self._database and self._on_open:
+                on_open, self._on_open = self._on_open, None
+                on_open()
+
+    async def find(self, id: str, user_key: str | None) -> JobRecord | None:
+        """A full disk still gives what it has: deleting results is how users make room."""
+        try:
+            return await self.ask(lambda database: database.find(id, user_key))
+        except Error:
+            loop = asyncio.get_running_loop()
+            if record := await loop.run_in_executor(self._thread, self._written, id, user_key):
+                return record
+            raise
 
     async def close(self) -> None:
         with contextlib.suppress(Error):
@@ -86,8 +100,9 @@ class History:
 
     def _work(self, records: list[JobRecord], query: Callable[[Database], Result]) -> Result:
         for record in records:
-            if len(self._unwritten) < _MAX_UNWRITTEN:
-                self._unwritten[record.user_key, record.id] = record
+            key = (record.user_key, record.id)
+            if len(self._unwritten) < _MAX_UNWRITTEN or key in self._unwritten:
+                self._unwritten[key] = record
         try:
             database = self._database = self._database or self._open()
             if self._unwritten:
@@ -101,6 +116,12 @@ class History:
             raise disk_trouble("keep its job history", error) from None
         self.failing = False
         return result
+
+    def _written(self, id: str, user_key: str | None) -> JobRecord | None:
+        with contextlib.suppress(sqlite3.Error):
+            if self._database and (record := self._database.find(id, user_key)):
+                return self._unwritten.get((record.user_key, id), record)
+        return None
 
     def _open(self) -> Database:
         if self._lock is None:

@@ -80,13 +80,10 @@ class _Entry:
 class Results:
     def __init__(self, state_dir: Path) -> None:
         self._root = state_dir / "results-1"
-        self._entries: dict[tuple[str, str], _Entry] | None = None
+        self._known: dict[tuple[str, str], _Entry] = {}
 
     def load(self) -> None:
         """Call this only while the state folder is locked: it clears away unfinished jobs."""
-        if self._entries is not None:
-            return
-        self._entries = {}
         for folder in self._root.glob("*/*"):
             with contextlib.suppress(OSError, ValueError):
                 if folder.name.startswith("."):
@@ -94,7 +91,7 @@ class Results:
                 else:
                     sizes = {int(file.name): file.stat().st_size for file in folder.iterdir()}
                     entry = _Entry(sizes, folder.stat().st_mtime)
-                    self._entries[folder.parent.name, folder.name] = entry
+                    self._known[folder.parent.name, folder.name] = entry
 
     def has(self, user: str, job: str) -> bool:
         return (user, job) in self._known
@@ -149,10 +146,6 @@ class Results:
         for (user, job), entry in list(self._known.items()):
             if entry.finished is not None and entry.finished < before:
                 self.delete(user, job)
-
-    @property
-    def _known(self) -> dict[tuple[str, str], _Entry]:
-        return {} if self._entries is None else self._entries
 
     def _make(self, folder: Path, arrays: Collection[StoredArray]) -> None:
         self._root.mkdir(mode=0o700, exist_ok=True)
