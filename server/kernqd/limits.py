@@ -25,7 +25,8 @@ HEADERS = Limit(1024, "headers", "Send only those that are included.")
 DEFINES = Limit(1024, "defines, options and instances", "Put the defines in a header.")
 ARGUMENTS = Limit(1024, "arguments in a launch", "Pass a struct, or a list of arrays.")
 STEPS = Limit(100_000, "steps in a job", "Send them as several jobs.")
-ARRAYS = Limit(100_000, "arrays, buffers and table rows in a job", "Join small arrays into one.")
+ARRAYS = Limit(100_000, "arrays in a job, or table rows in a launch", "Join small arrays into one.")
+ITEMS = Limit(100_000, "jobs and ids in one message", "Send them in several.")
 
 _FULL = Reason.QUEUE_FULL
 CLIENTS = Limit(128, "clients of one user", "Close some: threads can share one.", _FULL)

@@ -2,6 +2,7 @@
 
 import contextlib
 import random
+import re
 
 import grpc
 import numpy as np
@@ -65,6 +66,41 @@ def test_a_job_sent_twice_runs_once_and_has_one_log_line(daemon, raw):
     raw.send(submit=[job, add_job("next", 1)])
     assert raw.until("finished").job_id == "next"
     assert len(daemon.events("job ended", job="twice")) == 1
+
+
+def test_a_refused_namesake_leaves_a_detached_result_alone(raw):
+    job = add_job("kept", 2, download=True)
+    job.detach = True
+    raw.send(submit=[job])
+    raw.until("finished")
+    job.steps[0].launch.program_id = "dropped"
+    raw.send(release=["kept"], submit=[job])
+    assert raw.until("failed").failed.reason == "NOT_FOUND"
+    raw.send(release=["kept"], watch=["kept"])
+    assert raw.until("finished", "failed").finished.stored
+
+
+def test_a_client_closed_for_its_unreleased_jobs_has_them_all_in_the_history(daemon, gpu, raw):
+    raw.send(submit=[add_job("cut-off", 2, upload=True)])
+    raw.until("upload")
+    raw.send(submit=[{"id": f"n{n}", "time_limit": -1} for n in range(4200)])
+    with pytest.raises(grpc.RpcError, match="limit is 4,096"):
+        raw.until("finished")
+    eventually(lambda: not gpu.jobs(ended=0, all_users=True))
+    assert "cut-off" in [job.id for job in gpu.jobs(ended=99, all_users=True)]
+
+
+def test_what_would_be_slow_to_decode_is_refused(raw):
+    table = {"table": {"rows": [{"array": 0}] * 50_001}}
+    cases = [{"kernel": "k" * 70_000}, {"clear": [0] * 100_001}, {"arguments": [table] * 2}]
+    for number, launch in enumerate(cases):
+        job = add_job(f"slow-{number}", 1)
+        job.steps[0].launch.MergeFrom(job_pb2.Launch(**launch))
+        raw.send(submit=[job])
+        assert re.search("too long|limit is 100,000", raw.until("failed").failed.message)
+    raw.send(release=[""] * 100_001)
+    with pytest.raises(grpc.RpcError, match="limit is 100,000"):
+        raw.until("finished")
 
 
 def test_replies_fit_the_default_message_limit(raw):

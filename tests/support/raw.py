@@ -1,5 +1,6 @@
 """The protocol as another client would speak it, with no help from the library."""
 
+import contextlib
 import queue
 
 import grpc
@@ -48,6 +49,8 @@ class RawClient:
     def __exit__(self, *_):
         self.send(goodbye=True)
         self._outbox.put(None)
+        with contextlib.suppress(grpc.RpcError):
+            list(self.stream)  # Until the goodbye is heard, the client counts against its user.
 
 
 def refusal(call, *args, **keywords):

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncIterator, Iterator, Sequence
 from dataclasses import dataclass
+from time import monotonic
 from typing import TypeVar
 
 from kernq._units import show_size
@@ -20,7 +21,7 @@ from kernqd.planning.request import Argument, Copy, Fill, JobRequest, Launch, Re
 
 Item = TypeVar("Item")
 
-_STEPS_AT_A_TIME = 128
+_BATCH_SECONDS = 0.001
 
 
 @dataclass(slots=True)
@@ -165,7 +166,9 @@ def _regions(argument: Argument) -> Iterator[Region]:
 
 async def in_batches(steps: Sequence[Item]) -> AsyncIterator[tuple[int, Item]]:
     """Number the steps, and let other clients be served in the course of a long list."""
+    due = monotonic() + _BATCH_SECONDS
     for number, step in enumerate(steps):
-        if number % _STEPS_AT_A_TIME == _STEPS_AT_A_TIME - 1:
+        if monotonic() > due:
             await asyncio.sleep(0)
+            due = monotonic() + _BATCH_SECONDS
         yield number, step

@@ -49,7 +49,8 @@ class Program:
         self.line: list[Access] = []
         """Those who use its global variables take turns."""
         self._virtual: bool | None = None  # how it is built, once its variables are anywhere
-        self._size = sum(len(t.translated.translation.code) for t in targets.values())
+        translations = [target.translated.translation for target in targets.values()]
+        self._size = sum(len(each.code) + len(each.log) for each in translations)
         limits.HELD_BYTES.check(user.held_bytes + self._size)
         user.held_bytes += self._size
         self._instance = next(_instances)
@@ -90,7 +91,7 @@ class Program:
     def kernel(self, name: str, device: SharedDevice) -> Signature:
         kernels = self._targets[device].kernels
         if name not in kernels:
-            near = difflib.get_close_matches(name, kernels, n=1)
+            near = difflib.get_close_matches(name[:256], kernels, n=1)
             raise Error(
                 Reason.INVALID_ARGUMENT,
                 f"The program has no kernel {name!r}. "

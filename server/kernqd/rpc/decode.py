@@ -132,6 +132,7 @@ class _StepReader:
         self._arrays, self._layout_of = arrays, layout_of
         self.buffers: dict[str, Region] = {}
         self.objects = 0
+        self._rows = 0  # in all the tables of the launch at hand
 
     def step(self, message: job_pb2.Step) -> Step:
         self.objects += 1
@@ -145,9 +146,15 @@ class _StepReader:
         raise _malformed("a step has no action")
 
     def _launch(self, launch: job_pb2.Launch) -> Launch:
-        arguments, clear = launch.arguments, tuple(launch.clear)
+        arguments = launch.arguments
         limits.ARGUMENTS.check(len(arguments))
+        limits.ARRAYS.check(len(launch.clear))
+        clear, self._rows = tuple(launch.clear), 0
         self.objects += len(arguments)
+        if len(launch.kernel) > _MAX_TEXT or (
+            len(launch.global_size) + len(launch.local_size) > _MAX_AXES
+        ):
+            raise _malformed("a kernel's name is too long, or a launch has too many dimensions")
         if any(index >= len(self._arrays) for index in clear):
             raise _malformed("a launch clears an array that the job does not have")
         return Launch(
@@ -178,7 +185,8 @@ class _StepReader:
                     raise _malformed("a value's data does not fit its layout")
                 return value
             case "table":
-                limits.ARRAYS.check(len(message.table.rows))
+                self._rows += len(message.table.rows)
+                limits.ARRAYS.check(self._rows)
                 self.objects += len(message.table.rows)
                 return Table(tuple(map(self._region, message.table.rows)))
             case "local":

@@ -10,12 +10,16 @@ import grpc
 from kernq._protocol import INLINE_BYTES
 from kernq.errors import Error, Reason
 from kernq.v1 import job_pb2, service_pb2
+from kernqd import limits
+from kernqd.jobs.admission import in_batches
 from kernqd.jobs.clients import Client
 from kernqd.jobs.job import Job
 from kernqd.jobs.registry import Jobs
 from kernqd.rpc import decode, encode
 from kernqd.rpc.status import Context
 from kernqd.users import Users
+
+_LINGER_SECONDS = 0.005
 
 
 class ClientStream:
@@ -26,7 +30,7 @@ class ClientStream:
         self._news: dict[Job, None] = {}
         self._sent: dict[Job, int] = {}
         self._wake = asyncio.Event()
-        self._over = False
+        self._over = self._lingering = False
         self._why: BaseException | None = None
 
     async def serve(self, first: service_pb2.ClientMessage) -> None:
@@ -46,8 +50,18 @@ class ClientStream:
             raise self._why
 
     def notify(self, job: Job) -> None:
+        """A short job's start is told with its end, since a message costs more than the job."""
         self._news[job] = None
-        self._wake.set()
+        if job.events.is_urgent:
+            self._wake.set()
+        elif not self._lingering:
+            self._lingering = True
+            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._stop_lingering)
+
+    def _stop_lingering(self) -> None:
+        self._lingering = False
+        if self._news:
+            self._wake.set()
 
     def forget(self, job: Job) -> None:
         self._news.pop(job, None)
@@ -59,12 +73,10 @@ class ClientStream:
 
     async def _write(self) -> None:
         while not self._over:
-            if self._news:
-                if (message := self._next_message()).events:
-                    await self._context.write(message)
-            else:
-                self._wake.clear()
-                await self._wake.wait()
+            await self._wake.wait()
+            self._wake.clear()
+            if not self._over and (message := self._next_message()).events:
+                await self._context.write(message)
 
     def _next_message(self) -> service_pb2.DaemonMessage:
         message, size = service_pb2.DaemonMessage(), 0
@@ -72,6 +84,7 @@ class ClientStream:
             job = next(iter(self._news))
             for sequence, happened in job.events.after(self._sent.get(job, 0)):
                 if size > INLINE_BYTES:
+                    self._wake.set()
                     return message
                 event = message.events.add(job_id=job.id, sequence=sequence)
                 encode.event(event, happened)
@@ -94,16 +107,18 @@ class ClientStream:
 
     async def _act(self, message: service_pb2.ClientMessage) -> None:
         client = self._client
+        lists = (message.release, message.drop_programs, message.drop_buffers, message.submit)
+        limits.ITEMS.check(sum(map(len, (*lists, message.watch, message.moved, message.cancel))))
         for id in message.release:
             client.release(id)
         for id in message.drop_programs:
             client.drop_program(id)
         for id in message.drop_buffers:
             client.drop_buffer(id)
-        for request in message.submit:
+        async for _, request in in_batches(message.submit):
             await self._submit(request)
         for id in message.watch:
-            if id not in client.jobs:
+            if id not in client.jobs and not client.closed:
                 client.follow(await self._jobs.watch(client.user, id))
         for moved in message.moved:
             if (job := client.jobs.get(moved.job_id)) and job.owner is client:
