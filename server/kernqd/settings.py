@@ -227,7 +227,7 @@ def parse_setting(name: str, value: object) -> Any:
         raise SettingsError(f"There is no setting {name}. {hint}")
     try:
         return parsers[name](value)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:  # the latter for a path like ~nobody-known
         raise SettingsError(f"The setting {name} cannot be {value!r}: {error}.") from None
 
 

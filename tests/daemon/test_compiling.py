@@ -94,6 +94,15 @@ def test_a_cap_is_named_and_remembered(daemon, gpu, setting, value, source):
     assert put(gpu, 1)[1] == 1
 
 
+def test_a_new_memory_cap_is_not_held_down_by_a_warm_compilers_old_one(daemon, gpu):
+    portable.compile(gpu, fresh("KERNEL before() {}"))
+    warm = daemon.children("compiling")
+    daemon.reload(compile_memory="5GiB")
+    portable.compile(gpu, fresh("KERNEL after() {}"))
+    assert warm
+    eventually(lambda: not set(warm) & set(daemon.children("compiling")))
+
+
 def test_a_killed_compiler_is_not_remembered_and_holds_no_device(daemon, gpu, common):
     text, data = endless(), np.zeros(4, np.int32)
     common["add"].run(data, 1, global_size=4)

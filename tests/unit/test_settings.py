@@ -38,6 +38,11 @@ def test_a_bad_value_is_named(value):
             load_settings(None, {name: value})
 
 
+def test_a_home_that_does_not_exist_is_named():
+    with pytest.raises(SettingsError, match="state_dir"):
+        load_settings(None, {"state_dir": "~no-such-user/state"})
+
+
 def test_managing_users(tmp_path, capsys):
     def user(*words):
         status = run(["user", *words, "--state-dir", str(tmp_path)])

@@ -61,6 +61,11 @@ def test_a_length_over_the_limit_is_refused_before_its_bytes_come():
         Reader(m.RunReply, limit=100).feed((101).to_bytes(4, "little"))
 
 
+def test_a_failure_must_say_something():
+    with pytest.raises(GarbageError):
+        Reader(m.RunReply).feed(frame(Failed(Reason.KERNEL_FAULT, "")))
+
+
 def test_garbage_ends_only_the_child_that_sent_it(tmp_path, monkeypatch):
     (tmp_path / "babbler.py").write_text(
         "import os, sys\nfd = int(sys.argv[2])\nwhile data := os.read(fd, 99): os.write(fd, data)"

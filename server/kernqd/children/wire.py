@@ -7,9 +7,9 @@ into the types that the channel expects.
 from __future__ import annotations
 
 import struct
-from typing import Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
-from msgspec import MsgspecError, Struct, msgpack
+from msgspec import Meta, MsgspecError, Struct, msgpack
 
 from kernq.errors import Error, Reason
 
@@ -27,7 +27,7 @@ class Message(Struct, frozen=True, tag=True, array_like=True):
 
 class Failed(Message, frozen=True):
     reason: Reason
-    message: str
+    message: Annotated[str, Meta(min_length=1)]
     details: dict[str, str | int | float | None] = {}
 
     @classmethod

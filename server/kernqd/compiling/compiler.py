@@ -137,19 +137,21 @@ class Compiler:
             error.details["cached"] = True
             raise error
         async with self._pool.borrow(None if user.key == DAEMON else user.key) as process:
-            began, result = time.monotonic(), "cancelled"
+            began, result, caps = time.monotonic(), "cancelled", self._caps
             try:
-                product = await process.ask(request, kind, self._caps, subject)
+                product = await process.ask(request, kind, caps, subject)
                 result = "ok"
             except Error as error:
                 result = error.reason
                 if error.reason in _REMEMBERED:
-                    await asyncio.to_thread(self._remember, user, key, Failed.of(error))
+                    await asyncio.to_thread(
+                        self._remember, user, key, _Entry(Failed.of(error), caps)
+                    )
                 raise
             finally:
                 seconds = round(time.monotonic() - began, 3)
                 log.info("compiled", user=user.name, stage=stage, result=result, seconds=seconds)
-        await asyncio.to_thread(self._remember, user, key, product)
+        await asyncio.to_thread(self._remember, user, key, _Entry(product, caps))
         return product, False
 
     def _recall(self, user: User, key: str) -> Translated | Built | Failed | None:
@@ -161,9 +163,9 @@ class Compiler:
                 return outcome
         return None
 
-    def _remember(self, user: User, key: str, outcome: Translated | Built | Failed) -> None:
-        entry = msgpack.encode(_Entry(outcome, self._caps))
-        self._cache.put(user.key, key, entry, user.quotas.cache_space, self._settings.cache_size)
+    def _remember(self, user: User, key: str, entry: _Entry) -> None:
+        data = msgpack.encode(entry)
+        self._cache.put(user.key, key, data, user.quotas.cache_space, self._settings.cache_size)
 
 
 def build_key(program_key: str, request: Build) -> str:

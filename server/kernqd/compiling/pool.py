@@ -67,12 +67,15 @@ class CompilerPool:
             granted.set()
 
     def _take(self, user: str | None) -> CompilerProcess:
+        confinement = self._confinement()
+        for idle in [idle for idle in self._idle if idle.process.confinement != confinement]:
+            self.dismiss(idle.process)  # Its caps are from before a reload.
         own = [idle for idle in self._idle if idle.user == user]
         for idle in reversed(own or [idle for idle in self._idle if idle.user is None]):
             self._remove(idle)
             if idle.process.child.alive:
                 return idle.process
-        process = CompilerProcess(self._confinement())
+        process = CompilerProcess(confinement)
         self._living.add(process)
         process.child.ended.add_done_callback(lambda _: self._living.discard(process))
         return process

@@ -28,6 +28,7 @@ class CompilerProcess:
     """Memory is capped by watching: a limit on address space would break the CUDA driver."""
 
     def __init__(self, confinement: Confinement | None) -> None:
+        self.confinement = confinement
         self._channel = Channel(Reply, self._on_message, MAX_MESSAGE)
         self.child = Child([self._channel], confinement=confinement)
         self._reply: asyncio.Future[Reply] | None = None

@@ -156,7 +156,8 @@ class Execution:
     def _count(self, finished: m.Finished) -> None:
         for bound, count in enumerate(finished.slices[: len(self.slices)]):
             self.slices[bound] += min(max(0, count), 1 << 40)
-        self.longest_slice_seconds = max(self.longest_slice_seconds, finished.longest_slice_seconds)
+        longest = max(self.longest_slice_seconds, finished.longest_slice_seconds)
+        self.longest_slice_seconds = min(longest, self._wall_seconds)
         self._busy_seconds += min(self._wall_seconds, max(0.0, finished.busy_seconds))
         self._advance(1.0)
 

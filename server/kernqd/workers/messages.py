@@ -8,9 +8,8 @@ from __future__ import annotations
 
 import math
 import struct
-from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Struct
 
 from kernq._protocol import CHUNK_BYTES
 from kernqd.children.wire import Failed, Message
@@ -28,11 +27,6 @@ SHARED_BYTES = _FIRST_TRAY + TRAYS * TRAY_BYTES
 
 SLICE_BOUNDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.2, 1.0, math.inf)
 """Slices are counted under the first of these lengths, in seconds, that they do not exceed."""
-
-
-# The bounds keep out NaN and infinity too.
-Fraction = Annotated[float, Meta(ge=0, le=1)]
-Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 
 
 def tray_span(tray: int, size: int) -> slice:
