@@ -13,7 +13,7 @@ from grpc_reflection.v1alpha import reflection_pb2
 
 import kernq
 from kernq._config import Target, save_login
-from kernq.v1 import service_pb2
+from kernq.v1 import buffer_pb2, service_pb2
 from tests.support import portable
 from tests.support.daemon import eventually, failure, kernqd
 from tests.support.raw import RawClient, refusal
@@ -91,6 +91,19 @@ def test_a_change_acts_on_open_connections(lab):
     eventually(lambda: lab.events("job ended", job=detached.id, result="UNAUTHENTICATED"))
     namesake = login(lab, lab.user("add", "cy"))
     assert namesake.jobs() == []
+
+
+def test_a_read_under_way_ends_with_its_token(lab):
+    with secure_channel(lab) as channel, RawClient(channel, lab.user("add", "di")) as raw:
+        size = 256 << 20
+        layout = {"kind": buffer_pb2.Layout.KIND_UINT, "item_size": 1, "shape": [size]}
+        raw.call("CreateBuffer", buffer_id="b", layout=layout)
+        request = buffer_pb2.ReadBufferRequest(client_id=raw.id, buffer_id="b", size=size)
+        replies = raw.stub.ReadBuffer(request, metadata=raw.metadata)
+        next(replies)
+        lab.user("remove", "di")
+        for stream in (raw.stream, replies):
+            assert refusal(list, stream) == ("UNAUTHENTICATED",) * 2
 
 
 def test_other_users_things_are_not_found_and_an_admin_sees_all(lab):

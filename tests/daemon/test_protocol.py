@@ -6,6 +6,7 @@ import re
 
 import grpc
 import numpy as np
+import psutil
 import pytest
 from google.protobuf.descriptor import FieldDescriptor
 from grpc_health.v1 import health_pb2, health_pb2_grpc
@@ -101,6 +102,16 @@ def test_what_would_be_slow_to_decode_is_refused(raw):
     raw.send(release=[""] * 100_001)
     with pytest.raises(grpc.RpcError, match="limit is 100,000"):
         raw.until("finished")
+
+
+def test_refused_jobs_do_not_keep_their_requests(daemon, raw):
+    before = psutil.Process(daemon.pid).memory_info().rss
+    for number in range(100):
+        job = add_job(f"big-{number}", 1 << 18, inline=True, upload=True, data=bytes(1 << 20))
+        job.steps[0].launch.kernel = "absent"
+        raw.send(submit=[job])
+        raw.until("failed")
+    assert psutil.Process(daemon.pid).memory_info().rss - before < 80 << 20
 
 
 def test_replies_fit_the_default_message_limit(raw):

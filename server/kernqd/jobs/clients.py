@@ -37,6 +37,7 @@ class Client(Holdings):
         """Those that it has submitted or watches, until it releases them."""
         self.windows: dict[int, Window] = {}
         self.closed = False
+        self._why_closed: Error | None = None
         self._registry = registry
         self._stream: Stream | None = None
         self._expiry: asyncio.TimerHandle | None = None
@@ -82,11 +83,16 @@ class Client(Holdings):
         if window := self.windows.pop(number, None):
             window.close()
 
+    def check_open(self) -> None:
+        """End a long call whose client has been closed for a cause, such as a revoked token."""
+        if why := self._why_closed:
+            raise Error(why.reason, why.message)
+
     def close(self, why: Error | None = None) -> None:
         """Give up all that it owns. Running jobs stop between slices, which spares the worker."""
         if self.closed:
             return
-        self.closed = True
+        self.closed, self._why_closed = True, why
         self._registry.remove(self)
         if self._stream:
             self._stream.hang_up(why)

@@ -53,7 +53,7 @@ class Job:
             tidy()
             error = self._stopping if task.cancelled() else task.exception()
             if isinstance(error, Error):
-                self.end(error.with_traceback(None))
+                self.end(error)
             elif error:
                 log.error("job broke", job=self.id, exc_info=error)
                 self.end(
@@ -109,6 +109,9 @@ class Job:
     def end(self, outcome: events.Finished | Error) -> None:
         if self.ended:
             return
+        if isinstance(outcome, Error):
+            # Its frames would keep the whole request in memory, counted against nobody.
+            outcome.__traceback__ = outcome.__context__ = outcome.__cause__ = None
         self.ended, self.outcome = time.time(), outcome
         self.events.append(outcome)
         self._tell()

@@ -154,6 +154,7 @@ class Service(Oversight):
             async def chunks() -> AsyncIterator[bytes]:
                 request = first
                 while request is not grpc.aio.EOF:
+                    client.check_open()
                     yield request.data
                     request = await self._patiently(context.read())
 
@@ -164,9 +165,11 @@ class Service(Oversight):
 
     async def ReadBuffer(self, request: buffer_pb2.ReadBufferRequest, context: Context) -> None:
         async with self._gate.call(context) as user:
-            holder = self._holder(self._clients.find(user, request.client_id), request.buffer_id)
+            client = self._clients.find(user, request.client_id)
+            holder = self._holder(client, request.buffer_id)
             async with contextlib.aclosing(holder.read(request.offset, request.size)) as chunks:
                 async for chunk in chunks:
+                    client.check_open()
                     await self._patiently(context.write(buffer_pb2.ReadBufferResponse(data=chunk)))
 
     async def CopyWindow(
