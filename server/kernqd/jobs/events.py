@@ -98,6 +98,11 @@ class EventLog:
         self._events.append((self._sequence, event))
         return self._sequence
 
+    @property
+    def is_urgent(self) -> bool:
+        """Whether the client may be waiting for the latest event."""
+        return bool(self._events) and not isinstance(self._events[-1][1], Started | Progress)
+
     def output(self) -> str:
         return "".join(event.text for _, event in self._events if isinstance(event, Output))
 

@@ -7,14 +7,16 @@ from dataclasses import dataclass, field
 
 from kernq._units import counted
 from kernq.errors import Error, Reason, at_step
+from kernqd.ir.signature import Signature
 from kernqd.jobs.admission import Admission, BoundLaunch, in_batches
 from kernqd.planning import plan
 from kernqd.planning.geometry import Planner, in_own_order
-from kernqd.planning.request import Local
+from kernqd.planning.request import Launch, Local
 from kernqd.planning.tiles import Tiling
 from kernqd.workers.modules import Module
 
 _MAX_NOTES = 20
+_MAX_GEOMETRIES = 64
 
 
 @dataclass(slots=True)
@@ -26,48 +28,51 @@ class Plan:
 
 
 async def make_plan(job: Admission, modules: Sequence[Module]) -> Plan:
-    planners = [
-        Planner(
-            entry.kernel,
-            module.limits[entry.kernel.symbol],
-            job.device.info,
-            entry.kernel.unsplittable or module.why_whole,
-        )
-        for module, entry in zip(modules, job.entries, strict=True)
-    ]
     made = Plan(notes=dict.fromkeys(job.notes()))
-    geometries: dict[object, plan.Geometry] = {}  # Long lists repeat themselves.
+    last = None
     async for number, step in in_batches(job.steps):
         if not isinstance(step, BoundLaunch):
             made.steps.append(step)
             continue
         launch, entry = step.launch, job.entries[step.entry]
-        local = tuple([argument for argument in launch.arguments if isinstance(argument, Local)])
-        key = (
-            step.entry,
-            launch.global_size,
-            launch.local_size,
-            launch.shared_bytes,
-            launch.whole,
-            local,
-        )
         try:
-            if (geometry := geometries.get(key)) is None:
-                geometry, notes = planners[step.entry].plan(launch)
-                geometries[key] = geometry
-                if len(made.notes) < _MAX_NOTES:
-                    made.notes |= dict.fromkeys(notes)
+            geometry, notes = _geometry(job, entry.kernel, modules[step.entry], launch)
+            if notes and len(made.notes) < _MAX_NOTES:
+                made.notes |= dict.fromkeys(notes)
             if step.tiled:
                 tiling = made.tilings[number] = _tiling(job, step, geometry)
                 tiles = counted(tiling.count, "tile")
                 made.notes[f"Kernel '{entry.kernel.name}' streamed its arrays in {tiles}."] = None
         except Error as error:
             raise at_step(error, number, len(job.steps)) from None
-        made.local_size = in_own_order(entry.kernel, geometry.local_size, geometry.dimensions)
+        last = (entry.kernel, geometry.local_size, geometry.dimensions)
         made.steps.append(
             plan.Launch(step.entry, step.arguments, geometry, launch.clear, entry.virtual)
         )
+    made.local_size = in_own_order(*last) if last else ()
     return made
+
+
+def _geometry(
+    job: Admission, kernel: Signature, module: Module, launch: Launch
+) -> tuple[plan.Geometry, list[str]]:
+    """Launches repeat themselves, within a job and from one to the next."""
+    local = tuple([argument for argument in launch.arguments if type(argument) is Local])
+    key = (
+        kernel.name,
+        launch.global_size,
+        launch.local_size,
+        launch.shared_bytes,
+        launch.whole,
+        local,
+    )
+    if (planned := module.geometries.get(key)) is None:
+        why_whole = kernel.unsplittable or module.why_whole
+        planner = Planner(kernel, module.limits[kernel.symbol], job.device.info, why_whole)
+        if len(module.geometries) >= _MAX_GEOMETRIES:
+            module.geometries.clear()
+        planned = module.geometries[key] = planner.plan(launch)
+    return planned
 
 
 def _tiling(job: Admission, step: BoundLaunch, geometry: plan.Geometry) -> Tiling:

@@ -12,7 +12,7 @@ from kernqd.sandbox import cgroups, scratch
 from kernqd.sandbox.confinement import Confinement, Limit, command
 from kernqd.sandbox.usage import MAX_FILES, Meter, Usage
 
-_LOOK_SECONDS = 0.05
+_LOOK_SECONDS = 0.1
 
 
 class Cell:

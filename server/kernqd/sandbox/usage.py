@@ -31,16 +31,19 @@ class Meter:
     def __init__(self, leader: int, scratch: Path, may_spawn: bool) -> None:
         self._leader, self._scratch, self._may_spawn = leader, scratch, may_spawn
         self._clocks: dict[int, int] = {}
+        self._known = [leader]
         self._usage = Usage()
 
     def read(self) -> Usage:
         """Processes that have not run have taken nothing, so an idle child costs next to none."""
         clocks = {}
-        for pid in self._members():
+        for pid in self._known:
             with contextlib.suppress(OSError):
                 clocks[pid] = time.clock_gettime_ns(~pid << 3 | 2)  # `clock_getcpuclockid`
         if clocks != self._clocks:
-            self._clocks, self._usage = clocks, self._measure(clocks)
+            # The clocks were read first, so a process that is started after this shows in them.
+            self._clocks, self._known = clocks, list(self._members())
+            self._usage = self._measure(self._known)
         return self._usage
 
     def any_running(self) -> bool:

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kernq.errors import Error, Reason
 from kernqd.compiling.messages import Built
 from kernqd.hardware import KernelLimits
 from kernqd.ir.signature import Signature, Variable
+from kernqd.planning.plan import Geometry
 from kernqd.workers import messages as m
 from kernqd.workers.worker import Worker
 
@@ -25,6 +26,7 @@ class Module:
     limits: dict[str, KernelLimits]
     why_whole: str
     pins: int = 0  # A pinned module is not unloaded.
+    geometries: dict[object, tuple[Geometry, list[str]]] = field(default_factory=dict)
 
 
 class Modules:
