@@ -45,6 +45,9 @@ class Channel:
         else:
             self._channel = grpc.insecure_channel(target.address, options)
         self.stub = service_pb2_grpc.KernqStub(self._channel)
+        # These two take and give bytes. See `_chunks`.
+        self.write_buffer: Any = self._channel.stream_unary("/kernq.v1.Kernq/WriteBuffer")
+        self.read_buffer: Any = self._channel.unary_stream("/kernq.v1.Kernq/ReadBuffer")
 
     @property
     def secure(self) -> bool:

@@ -48,15 +48,12 @@ class HostArray:
     def get(self, offset: int, size: int) -> bytes:
         if self._plain and size == self.size:
             return self.array.tobytes()
-        return self._span(offset, size).tobytes()
-
-    def get_into(self, offset: int, into: Bytes) -> None:
-        into[:] = self._span(offset, len(into))
+        return self.view(offset, size).tobytes()
 
     def put(self, offset: int, data: bytes | Bytes) -> None:
         incoming = np.frombuffer(data, np.uint8)
         if self._plain:
-            self._span(offset, len(incoming))[:] = incoming
+            self.view(offset, len(incoming))[:] = incoming
             return
         first, items = self._items(offset, len(incoming), fetch=self._splits(offset, len(incoming)))
         skip = offset - first * self.dtype.itemsize
@@ -65,9 +62,10 @@ class HostArray:
             block[...] = part
 
     def holds(self, offset: int, data: bytes | Bytes) -> bool:
-        return bool(np.array_equal(self._span(offset, len(data)), np.frombuffer(data, np.uint8)))
+        return bool(np.array_equal(self.view(offset, len(data)), np.frombuffer(data, np.uint8)))
 
-    def _span(self, offset: int, size: int) -> Bytes:
+    def view(self, offset: int, size: int) -> Bytes:
+        """These bytes: the array's own if it is laid out so, and else a copy."""
         if self._plain:
             return self.array.reshape(-1).view(np.uint8)[offset : offset + size]
         first, items = self._items(offset, size, fetch=True)

@@ -13,10 +13,16 @@ from typing import Any
 
 import numpy as np
 
+from kernq._chunks import unwrap, warm_allocator, wrap
 from kernq._host import Bytes, HostArray
 from kernq._link import Link
 from kernq._protocol import CHUNK_BYTES, MAX_WINDOWS, WINDOW_BYTES
-from kernq.v1.buffer_pb2 import CopyWindowRequest, ReadBufferRequest, WriteBufferRequest
+from kernq.v1.buffer_pb2 import (
+    CopyWindowRequest,
+    ReadBufferRequest,
+    ReadBufferResponse,
+    WriteBufferRequest,
+)
 
 Sink = Callable[[int, bytes | Bytes], None]
 """Takes the bytes that were read, in order, each lot with its offset from the first."""
@@ -46,6 +52,7 @@ class _Window:
 
 class Mover:
     def __init__(self, link: Link, shared_memory: bool) -> None:
+        warm_allocator()
         self._link = link
         self._sharing = shared_memory and bool(link.channel.target.socket)
         self._lock = threading.Lock()
@@ -79,37 +86,38 @@ class Mover:
     def _write_stream(self, span: Span, source: HostArray, start: int) -> None:
         failure: list[Exception] = []
 
-        def requests() -> Iterator[WriteBufferRequest]:
+        def requests() -> Iterator[bytes]:
+            opening = WriteBufferRequest(
+                client_id=span.client_id, buffer_id=span.buffer_id, offset=span.offset
+            ).SerializeToString()
             try:
                 for at in range(0, max(span.size, 1), CHUNK_BYTES):
-                    yield WriteBufferRequest(
-                        client_id=span.client_id,
-                        buffer_id=span.buffer_id,
-                        offset=span.offset,
-                        data=source.get(start + at, min(CHUNK_BYTES, span.size - at)),
-                    )
+                    chunk = source.view(start + at, min(CHUNK_BYTES, span.size - at))
+                    yield opening + wrap(WriteBufferRequest, chunk)
+                    opening = b""
             except Exception as error:  # gRPC would log it, and report a broken connection.
                 failure.append(error)
 
         channel = self._link.channel
-        channel.stub.WriteBuffer(requests(), metadata=channel.metadata)
+        channel.write_buffer(requests(), metadata=channel.metadata)
         if failure:
             raise failure[0]
 
-    def _read_stream(self, span: Span) -> Iterator[bytes]:
+    def _read_stream(self, span: Span) -> Iterator[Bytes]:
         channel = self._link.channel
         request = ReadBufferRequest(
             client_id=span.client_id, buffer_id=span.buffer_id, offset=span.offset, size=span.size
         )
-        for response in channel.stub.ReadBuffer(request, metadata=channel.metadata):
-            yield response.data
+        for response in channel.read_buffer(request.SerializeToString(), metadata=channel.metadata):
+            yield np.frombuffer(unwrap(ReadBufferResponse, response), np.uint8)
 
     def _write_shared(self, span: Span, source: HostArray, start: int, window: _Window) -> None:
         flight: deque[Any] = deque()
         for at in range(0, span.size, _PANE_BYTES):
             if len(flight) == _PANES:
                 flight.popleft().result()
-            source.get_into(start + at, _pane(window, span, at))
+            pane = _pane(window, span, at)
+            pane[:] = source.view(start + at, len(pane))
             flight.append(self._copy(span, at, window, to_device=True))
         for copy in flight:
             copy.result()

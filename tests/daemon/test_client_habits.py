@@ -46,7 +46,7 @@ def test_jobs_can_be_awaited_and_a_timeout_cancels(gpu, common):
         arrays = np.zeros((5, 8), np.int32)
         jobs = [common["add"].submit(row, n, global_size=8) for n, row in enumerate(arrays)]
         assert all(report.slices for report in await asyncio.gather(*jobs))
-        assert (arrays.T == np.arange(5)).all()
+        assert (np.arange(5) == arrays.T).all()
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(long := portable.long_job(gpu), 0.05)
         return long

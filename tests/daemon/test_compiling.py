@@ -162,7 +162,8 @@ def test_a_file_brings_its_includes_whatever_its_encoding(gpu, tmp_path):
         (tmp_path / name).write_bytes(text.encode("latin-1"))
     head = "__global__ void put(int *out)" if cuda else "kernel void put(global int *out)"
     path = tmp_path / "src" / ("put.cu" if cuda else "put.cl")
-    text = f'\ufeff#include "value.h"\r\n// \u03c0 \u2248 3\r\n{head} {{ *out = OUTER + \\\r\nINNER; }}'
+    text = '\ufeff#include "value.h"\r\n// \u03c0 \u2248 3\r\n'
+    text += f"{head} {{ *out = OUTER + \\\r\nINNER; }}"
     path.write_bytes(text.encode())
     out = np.zeros(1, np.int32)
     gpu.compile(path)["put"].run(out, global_size=1)

@@ -26,7 +26,8 @@ def sycl(gpu):
     source = """
         KERNEL(1) churn(unsigned *state, unsigned rounds, unsigned first) {
             unsigned x = state[ITEM(1).get_global_id(0)];
-            for (unsigned round = first; round < rounds; round++) { x ^= x << 13; x ^= x >> 17; x ^= x << 5; }
+            for (unsigned round = first; round < rounds; round++)
+                x ^= x << 13, x ^= x >> 17, x ^= x << 5;
             state[ITEM(1).get_global_id(0)] = x + 1;
         }
         KERNEL(1) count(int *totals, ext::experimental::work_group_memory<int> tally) {
@@ -34,7 +35,8 @@ def sycl(gpu):
             int &shared = tally;
             if (item.get_local_id(0) == 0) shared = 0;
             sycl::group_barrier(item.get_group());
-            sycl::atomic_ref<int, sycl::memory_order::relaxed, sycl::memory_scope::work_group>(shared)++;
+            using sycl::memory_order, sycl::memory_scope;
+            sycl::atomic_ref<int, memory_order::relaxed, memory_scope::work_group>(shared)++;
             sycl::group_barrier(item.get_group());
             if (item.get_local_id(0) == 0) totals[item.get_group(0)] = shared;
         }
@@ -67,7 +69,7 @@ def test_sycl_sizes_tiles_and_messages_have_the_slowest_dimension_first(daemon, 
     daemon.reload(device_memory="16KiB")
     out = np.zeros((300, 50), np.int32)
     sycl["rows"].run(kernq.Out(out, tiled=True), global_size=out.shape)
-    assert (out.T == np.arange(300)).all()
+    assert (np.arange(300) == out.T).all()
     small = np.zeros((4, 6), np.int32)
     error = failure(
         "INVALID_LAUNCH", sycl["rows"].run, small, global_size=(4, 6), local_size=(2, 4)
@@ -88,7 +90,8 @@ def test_sycl_one_kernel_that_blows_up_the_build_does_not_sink_its_file(daemon, 
         KERNEL(1) bad(float *out) {
             float x = out[ITEM(1).get_global_id(0)];
             #pragma unroll
-            for (int n = 0; n < 2000; n++) x += reduce_over_group(ITEM(1).get_group(), x * x, sycl::plus<>());
+            for (int n = 0; n < 2000; n++)
+                x += reduce_over_group(ITEM(1).get_group(), x * x, sycl::plus<>());
             *out = x;
         }
         KERNEL(1) good(float *out) { *out = 26; }"""
@@ -135,7 +138,10 @@ def test_cuda_templates_and_variables(gpu):
     assert (data == 3).all()
 
     source = f"""__constant__ float weights[4]; __device__ int calls; {scale}
-        __global__ void weigh(float *x) {{ x[threadIdx.x] = weights[threadIdx.x]; atomicAdd(&calls, 1); }}"""
+        __global__ void weigh(float *x) {{
+            x[threadIdx.x] = weights[threadIdx.x];
+            atomicAdd(&calls, 1);
+        }}"""
     program, twin, out = compile(source), compile(source), np.zeros(4, np.float32)
     program.variable("weights", np.float32).write([1, 2, 3, 4])
     for _ in range(2):
@@ -154,7 +160,8 @@ def test_cuda_templates_and_variables(gpu):
 
 def test_global_variables_last_as_long_as_their_program(gpu):
     cuda = portable.language_of(gpu) == "cuda"
-    source = f"{'__device__' if cuda else 'global'} int calls; KERNEL call(GLOBAL int *out) {{ *out = ++calls; }}"
+    source = "__device__" if cuda else "global"
+    source += " int calls; KERNEL call(GLOBAL int *out) { *out = ++calls; }"
     options, out = {"options": [] if cuda else ["-cl-std=CL2.0"]}, np.zeros(1, np.int32)
     plain = portable.compile(gpu, source, **options)["call"]
     checked = portable.compile(gpu, source, checked=True, **options)["call"]

@@ -18,7 +18,9 @@ KERNEL rows(GLOBAL int *GLOBAL *a, GLOBAL int *GLOBAL *b, GLOBAL const int *leng
     for (int i = 0; i < lengths[row]; i++) b[row][i] += a[row][i] * (row + 1);
 }
 
-KERNEL follow(GLOBAL const ulong *addresses, GLOBAL int *out) { *out = *(GLOBAL int *)addresses[0]; }
+KERNEL follow(GLOBAL const ulong *addresses, GLOBAL int *out) {
+    *out = *(GLOBAL int *)addresses[0];
+}
 
 KERNEL blur(GLOBAL const float *in, GLOBAL float *out, int width, int height, int reach) {
     size_t x = get_global_id(0), y = get_global_id(1);
@@ -216,10 +218,13 @@ def limited(launcher, backend):
 LARGE = {
     "sycl": """#include <sycl/sycl.hpp>
         namespace ext = sycl::ext::oneapi;
-        #define KERNEL extern "C" SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((ext::experimental::nd_range_kernel<1>)) void
+        namespace next = ext::experimental;
+        #define KERNEL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY((next::nd_range_kernel<1>)) void
         #define ID ext::this_work_item::get_nd_item<1>().get_global_id(0)
     """,
-    "cuda": "#define KERNEL __global__ void\n#define ID (blockIdx.x * size_t(blockDim.x) + threadIdx.x)",
+    "cuda": """#define KERNEL __global__ void
+        #define ID (blockIdx.x * size_t(blockDim.x) + threadIdx.x)
+    """,
 }
 BODY = """
     KERNEL number(double *data) { data[ID] += ID; }

@@ -51,7 +51,7 @@ def test_a_cheap_sky_does_not_lead_into_a_watchdog_in_the_scene(daemon, gpu, com
 
 def test_a_range_beyond_2_to_the_32(gpu):
     source = """KERNEL far(GLOBAL ulong *out, ulong wanted) {
-        if (get_global_id(0) == wanted) { out[0] += get_global_id(0); out[1] += get_global_size(0); }
+        if (get_global_id(0) == wanted) out[0] += get_global_id(0), out[1] += get_global_size(0);
     }"""
     items, out = (1 << 32) + 4096, np.zeros(2, np.uint64)
     portable.compile(gpu, source)["far"].run(out, items - 3, global_size=items, local_size=1024)

@@ -158,7 +158,8 @@ def test_another_clients_things_are_not_found(daemon, gpu, common):
 
 
 SAY = r"""KERNEL say(int tag, int lines) {
-    for (int n = 0; n < lines; n++) printf("[red]%d:%d padded to fill the line a little more\n", tag, n);
+    for (int n = 0; n < lines; n++)
+        printf("[red]%d:%d padded to fill the line a little more\n", tag, n);
 }"""
 
 

@@ -38,7 +38,9 @@ KERNEL saxpy(float a, GLOBAL const float *x, GLOBAL float *y) {
     y[i] += a * x[i];
 }
 
-KERNEL copy(GLOBAL const int *from, GLOBAL int *to) { to[get_global_id(0)] = from[get_global_id(0)]; }
+KERNEL copy(GLOBAL const int *from, GLOBAL int *to) {
+    to[get_global_id(0)] = from[get_global_id(0)];
+}
 
 KERNEL add(GLOBAL int *data, int amount) { data[get_global_id(0)] += amount; }
 

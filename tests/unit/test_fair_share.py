@@ -126,3 +126,15 @@ def test_compile_slots_add_up_and_go_to_whoever_holds_fewest(count, moves):
 def test_the_token_bucket_allows_a_burst_and_then_the_rate():
     bucket = TokenBucket()
     assert sum(bucket.take(10, 100 + tick / 1000) for tick in range(3000)) == 10 + 29
+
+
+@pytest.mark.parametrize(
+    ("used", "charged"),
+    [(0.008, 0.008), (0.006, 0.007), (0.001, 0.01), (math.nan, 0.01), (9, 0.01)],
+)
+def test_only_a_little_of_a_turn_is_forgiven_whatever_the_worker_says(used, charged):
+    schedule, ticket = FairShare(SLICE), Ticket("a")
+    schedule.enqueue(ticket, 1, 0)
+    schedule.decide(0)
+    schedule.leave(ticket, 0.01, used)
+    assert ticket.charged == pytest.approx(charged)

@@ -111,7 +111,7 @@ class Module(Protocol):
     def kernel(self, signature: Signature) -> Kernel: ...
 
     def variable(self, symbol: str) -> Memory:
-        """Return the memory of a global variable, or raise `UNSUPPORTED`. Freeing it does nothing."""
+        """Return a global variable's memory, or raise `UNSUPPORTED`. Freeing it does nothing."""
 
     def unload(self) -> None: ...
 

@@ -89,8 +89,8 @@ class Buffer:
                 self.device.ledger.fade(self._claim)
             self._free_if_unused()
 
-    async def write(self, offset: int, chunks: AsyncIterable[bytes]) -> None:
-        async def bounded() -> AsyncIterator[bytes]:
+    async def write(self, offset: int, chunks: AsyncIterable[bytes | memoryview]) -> None:
+        async def bounded() -> AsyncIterator[bytes | memoryview]:
             end = offset
             async for chunk in chunks:
                 self._check_span(end, len(chunk))

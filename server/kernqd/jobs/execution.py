@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import codecs
+import math
 from collections.abc import Callable
 from time import monotonic
 
@@ -45,7 +46,7 @@ class Execution:
         self.fraction = 0.0
         self.slices = [0] * len(m.SLICE_BOUNDS)
         self.longest_slice_seconds = 0.0
-        self._busy_seconds = self._wall_seconds = 0.0
+        self._busy_seconds = self._wall_seconds = self._share_seconds = 0.0
         self._part = (0.0, 1.0)
         self._stopping: Error | None = None
         self._outcome: asyncio.Future[m.Paused | m.Finished | Error]
@@ -59,7 +60,7 @@ class Execution:
     @property
     def device_seconds(self) -> float:
         """Where it overlapped another user's job, only its share of the time counts."""
-        return self._busy_seconds * min(1.0, self.ticket.charged / max(self._wall_seconds, 1e-9))
+        return self._busy_seconds * min(1.0, self._share_seconds / max(self._wall_seconds, 1e-9))
 
     async def run(self, start: m.Start, before: float, after: float) -> m.Finished:
         """Run steps that take the job from one fraction to another.
@@ -89,7 +90,8 @@ class Execution:
         self._recall()
 
     async def _take_turn(self, request: m.Start | m.Resume) -> m.Paused | m.Finished | Error:
-        turns, worker = self._device.turns, self._worker
+        turns, worker, used = self._device.turns, self._worker, math.inf
+        before = self.ticket.charged
         try:
             await turns.acquire(self.ticket, self._user.quotas.weight, self._recall)
             if not worker.alive:
@@ -106,7 +108,10 @@ class Execution:
                 self.began = began
                 self._emit(events.Started())
             try:
-                return await self._outcome
+                outcome = await self._outcome
+                if isinstance(outcome, m.Finished) and isinstance(request, m.Start):
+                    used = outcome.busy_seconds
+                return outcome
             finally:
                 self._timer.cancel()
                 self._wall_seconds += monotonic() - began
@@ -115,7 +120,8 @@ class Execution:
                 self._flush_output()
                 self.on_device, worker.listener = False, None
         finally:
-            turns.release(self.ticket)
+            self._share_seconds += turns.charged(self.ticket) - before
+            turns.release(self.ticket, used)
 
     def on_reply(self, reply: m.RunReply) -> None:
         if isinstance(reply, m.Beat | m.Paused):

@@ -6,12 +6,14 @@ import os
 import socket
 import stat
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import grpc
+from google.protobuf.message_factory import GetMessageClass
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 
+from kernq._chunks import warm_allocator
 from kernq._protocol import (
     KEEPALIVE,
     MAX_REQUEST,
@@ -20,7 +22,7 @@ from kernq._protocol import (
     is_loopback,
     own_socket,
 )
-from kernq.v1 import service_pb2, service_pb2_grpc
+from kernq.v1 import buffer_pb2, service_pb2
 from kernqd.rpc.gate import Gate
 from kernqd.rpc.service import Service
 from kernqd.rpc.tls import Tls
@@ -33,6 +35,7 @@ _MAX_SOCKET_PATH = 107 - len(PEER_SUFFIX)
 class Server:
     def __init__(self, settings: Settings) -> None:
         """Take the sockets. Callers wait at them until `start`."""
+        warm_allocator()
         self._server = grpc.aio.server(
             options=[
                 *KEEPALIVE,
@@ -52,7 +55,7 @@ class Server:
         self.addresses = [self._listen(address) for address in settings.listen]
 
     async def start(self, service: Service, gate: Gate) -> None:
-        service_pb2_grpc.add_KernqServicer_to_server(cast(Any, service), self._server)
+        self._server.add_generic_rpc_handlers([_handlers(service)])
         health_pb2_grpc.add_HealthServicer_to_server(self._health, self._server)
         reflector = _GuardedReflection(gate)
         reflection_pb2_grpc.add_ServerReflectionServicer_to_server(reflector, self._server)
@@ -94,6 +97,20 @@ class Server:
         except (OSError, ValueError) as error:
             why = str(error)
         raise SettingsError(f"The setting listen cannot be {address!r}: {why}.")
+
+
+def _handlers(service: Service) -> Any:
+    """As the generated code would make them, except that chunks of arrays stay plain bytes."""
+    handlers, arity = {}, {False: "unary", True: "stream"}
+    for method in service_pb2.DESCRIPTOR.services_by_name["Kernq"].methods:
+        request, response = map(GetMessageClass, (method.input_type, method.output_type))
+        kind = f"{arity[method.client_streaming]}_{arity[method.server_streaming]}"
+        handlers[method.name] = getattr(grpc, f"{kind}_rpc_method_handler")(
+            getattr(service, method.name),
+            None if request is buffer_pb2.WriteBufferRequest else request.FromString,
+            None if response is buffer_pb2.ReadBufferResponse else response.SerializeToString,
+        )
+    return grpc.method_handlers_generic_handler(_SERVICE, handlers)
 
 
 class _GuardedReflection:

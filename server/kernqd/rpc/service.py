@@ -9,6 +9,7 @@ from typing import TypeVar
 
 import grpc
 
+from kernq._chunks import unwrap, wrap
 from kernq._protocol import encode_error
 from kernq.errors import Error, Reason, invalid
 from kernq.v1 import buffer_pb2, device_pb2, program_pb2
@@ -145,18 +146,18 @@ class Service(Oversight):
         return response
 
     async def WriteBuffer(
-        self, requests: AsyncIterator[buffer_pb2.WriteBufferRequest], context: Context
+        self, requests: object, context: Context
     ) -> buffer_pb2.WriteBufferResponse:
         async with self._gate.call(context) as user:
-            if (first := await self._patiently(context.read())) is grpc.aio.EOF:
+            if (opening := await self._patiently(context.read())) is grpc.aio.EOF:
                 raise invalid("The call had no message.")
+            first = buffer_pb2.WriteBufferRequest.FromString(opening)
 
-            async def chunks() -> AsyncIterator[bytes]:
-                request = first
-                while request is not grpc.aio.EOF:
+            async def chunks() -> AsyncIterator[bytes | memoryview]:
+                yield first.data
+                while (request := await self._patiently(context.read())) is not grpc.aio.EOF:
                     client.check_open()
-                    yield request.data
-                    request = await self._patiently(context.read())
+                    yield unwrap(buffer_pb2.WriteBufferRequest, request)
 
             client = self._clients.find(user, first.client_id)
             holder = client.lent.get(first.buffer_id) or client.buffer(first.buffer_id)
@@ -170,7 +171,7 @@ class Service(Oversight):
             async with contextlib.aclosing(holder.read(request.offset, request.size)) as chunks:
                 async for chunk in chunks:
                     client.check_open()
-                    await self._patiently(context.write(buffer_pb2.ReadBufferResponse(data=chunk)))
+                    await self._patiently(context.write(wrap(buffer_pb2.ReadBufferResponse, chunk)))
 
     async def CopyWindow(
         self, request: buffer_pb2.CopyWindowRequest, context: Context

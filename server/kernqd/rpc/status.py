@@ -9,10 +9,11 @@ from typing import Any
 
 import grpc
 import structlog
+from google.protobuf.message import DecodeError
 from grpc import StatusCode
 
 from kernq._protocol import ERROR_KEY, encode_error
-from kernq.errors import Error, Reason
+from kernq.errors import Error, Reason, invalid
 
 Context = grpc.aio.ServicerContext[Any, Any]
 
@@ -41,6 +42,8 @@ async def refusals(context: Context) -> AsyncIterator[None]:
         return
     except Error as raised:
         error = raised
+    except DecodeError:
+        error = invalid("The request is malformed: it is no protobuf message.")
     except grpc.aio.BaseError:
         raise asyncio.CancelledError from None  # The client has gone.
     except Exception:

@@ -2,7 +2,7 @@
 
 Each user has a clock that advances by device time over weight; whoever's clock is furthest behind
 goes next. A user runs one job at a time. When several users' jobs overlap, the time is split
-evenly between them, so the charges always add up to the time that the device was busy.
+evenly between them, so the charges add up to the time that the device was busy.
 """
 
 from __future__ import annotations
@@ -24,6 +24,9 @@ _BUSY_CREDIT = 1.0
 _ANTICIPATION = 0.005
 """The longest that the device is kept for a user who is owed time and is between two jobs."""
 
+_HANDOVER = 0.003
+"""The most of a turn that is put down to messages and wake-ups, and not charged."""
+
 
 @dataclass(eq=False, slots=True)
 class Ticket:
@@ -34,6 +37,7 @@ class Ticket:
     clock: float = 0.0  # among its user's jobs
     fresh: bool = True  # it has not had a turn
     since: float = 0.0  # when its turn began
+    charged_before: float = 0.0  # this turn
     recalled: float | None = None  # when it was asked to give the turn back
 
 
@@ -80,11 +84,15 @@ class FairShare:
         ticket.clock = max(ticket.clock, user.job_clock)
         user.waiting.append(ticket)
 
-    def leave(self, ticket: Ticket, now: float) -> None:
-        """The job's turn has ended, or it no longer waits for one."""
+    def leave(self, ticket: Ticket, now: float, used: float = math.inf) -> None:
+        """The job's turn has ended, or it no longer waits for one.
+
+        `used` is how long its worker says that the turn kept the device busy.
+        """
         self.advance(now)
         user = self._users[ticket.user]
         if user.running is ticket:
+            self._refund(user, ticket, now - ticket.since, used)
             user.running, user.left, ticket.recalled = None, now, None
             user.expected_until = now + min(now - ticket.since, _ANTICIPATION)
         elif ticket in user.waiting:
@@ -137,8 +145,17 @@ class FairShare:
             if user.wants and not user.running and (chosen := self._admit(user, now)):
                 user.waiting.remove(chosen)
                 user.running, chosen.since, chosen.fresh = chosen, now, False
+                chosen.charged_before = chosen.charged
                 grant.append(chosen)
         return Decision(grant, recall, self._next_look(now))
+
+    def _refund(self, user: _User, ticket: Ticket, held: float, used: float) -> None:
+        """Forgive the handing over, which would tax short jobs. A liar gains little by it."""
+        if held / 2 <= used < held:
+            share = (ticket.charged - ticket.charged_before) / held
+            refund = min(held - used, _HANDOVER) * share
+            ticket.charged -= refund
+            user.clock -= refund / user.weight
 
     def _user(self, name: str) -> _User:
         return self._users.get(name) or self._users.setdefault(name, _User(1.0))

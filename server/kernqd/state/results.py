@@ -38,7 +38,7 @@ class StoredArray:
         self.touched = time.monotonic()
         self.uses = 0
 
-    async def write(self, offset: int, chunks: AsyncIterable[bytes]) -> None:
+    async def write(self, offset: int, chunks: AsyncIterable[bytes | memoryview]) -> None:
         self.uses += 1
         try:
             async for chunk in chunks:

@@ -73,7 +73,9 @@ class WorkerMemory:
         """Return a future that is done when all that was asked so far is."""
         return self.free(0)
 
-    async def write(self, handle: int, offset: int, chunks: AsyncIterable[bytes]) -> None:
+    async def write(
+        self, handle: int, offset: int, chunks: AsyncIterable[bytes | memoryview]
+    ) -> None:
         flight: deque[_Outcome] = deque()
         async for chunk in chunks:
             for start in range(0, len(chunk), m.TRAY_BYTES):

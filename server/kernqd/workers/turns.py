@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import math
 from collections import defaultdict
 from collections.abc import AsyncIterator, Callable
 from time import monotonic
@@ -28,9 +29,9 @@ class Turns:
         self._decide()
         await grant
 
-    def release(self, ticket: Ticket) -> None:
+    def release(self, ticket: Ticket, used: float = math.inf) -> None:
         del self._grants[ticket], self._recalls[ticket]
-        self._schedule.leave(ticket, monotonic())
+        self._schedule.leave(ticket, monotonic(), used)
         if ticket.user in self._stepping_aside and not self._schedule.is_running(ticket.user):
             self._stepping_aside[ticket.user].set()
         self._decide()

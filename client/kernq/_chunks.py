@@ -1,0 +1,45 @@
+"""Messages whose only field is a chunk of an array, written and read without protobuf.
+
+They are the same on the wire. Protobuf would copy the chunk twice more at each end.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any
+
+from kernq.v1.buffer_pb2 import ReadBufferResponse, WriteBufferRequest
+
+Carrier = type[ReadBufferResponse] | type[WriteBufferRequest]
+
+_LENGTH_DELIMITED = 2
+
+
+@functools.cache
+def warm_allocator() -> None:
+    """Keep glibc from giving each chunk's pages back to the kernel, to fault them in again.
+
+    It raises its thresholds to the largest block that it has seen freed. This one is never touched.
+    """
+    bytes(24 << 20)
+
+
+def wrap(kind: Carrier, data: Any) -> bytes:
+    """`data` is any flat buffer of bytes. Other fields may be put in front of the result."""
+    return b"".join((_header(kind, len(data)), data))
+
+
+def unwrap(kind: Carrier, message: bytes) -> memoryview:
+    for skip in range(2, 7):
+        size = len(message) - skip
+        if size >= 0 and message[:skip] == _header(kind, size):
+            return memoryview(message)[skip:]
+    return memoryview(kind.FromString(message).data)
+
+
+def _header(kind: Carrier, size: int) -> bytes:
+    header = [kind.DATA_FIELD_NUMBER << 3 | _LENGTH_DELIMITED]
+    while size >= 0x80:
+        header.append(size & 0x7F | 0x80)
+        size >>= 7
+    return bytes([*header, size])
