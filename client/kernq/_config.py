@@ -46,8 +46,10 @@ def find_target(
         target = Target(address or _local_address())
     if not isinstance(target.address, str) or not re.fullmatch(r"unix:.+|.+:\d+", target.address):
         raise invalid(f"The address {target.address!r} is neither HOST:PORT nor unix:PATH.")
-    token = (os.environ.get("KERNQ_TOKEN", target.token) if token is None else token).strip()
-    if not (token.isascii() and token.isprintable()):
+    token = os.environ.get("KERNQ_TOKEN", target.token) if token is None else token
+    if not isinstance(token, str):
+        raise invalid(f"The token must be text, and is a {type(token).__name__}.")
+    if not ((token := token.strip()).isascii() and token.isprintable()):
         raise Error(Reason.UNAUTHENTICATED, "The token has characters that no token has.")
     certificate = certificate or os.environ.get("KERNQ_CERTIFICATE")
     client_certificate = client_certificate or os.environ.get("KERNQ_CLIENT_CERTIFICATE")
@@ -107,6 +109,8 @@ def _pem(given: Pem) -> str:
         text = Path(given).read_text(encoding="ascii", errors="replace")
     except OSError as error:
         raise invalid(f"The certificate {given} cannot be read: {error.strerror}.") from None
+    except (TypeError, ValueError):
+        raise invalid("A certificate is given as a path, or as PEM text.") from None
     if "-----BEGIN" not in text:
         raise invalid(f"The certificate {given} is not in PEM format.")
     return text

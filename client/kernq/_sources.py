@@ -111,3 +111,5 @@ def _read(path: Path) -> bytes:
         return path.read_bytes()
     except OSError as error:
         raise invalid(f"The source {path} cannot be read: {error.strerror}.") from None
+    except ValueError:
+        raise invalid(f"{str(path)!r} cannot be a file's name.") from None

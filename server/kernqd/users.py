@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import hmac
+import math
 import os
 import pwd
 import secrets
@@ -25,6 +26,7 @@ DAEMON = "_daemon"
 
 _ANONYMOUS = "anonymous"
 _LOCAL_PREFIX = "local."
+_RETRY_SECONDS = 1.0
 
 log = structlog.get_logger()
 
@@ -80,20 +82,22 @@ class Users:
         self._accounts: dict[str, Account] = {}
         self._by_token: dict[str, User] = {}
         self._by_uid: dict[int, User] = {}
-        self._stamp = self._file.stamp()
+        self._stamp, self._retry_at = self._file.stamp(), math.inf
         self._ever_had_accounts = self._stamp is not None
         self._adopt(self._file.load())
 
     def refresh(self, settings_changed: bool = False) -> None:
-        if (stamp := self._file.stamp()) == self._stamp and not settings_changed:
+        stamp = self._file.stamp()
+        if stamp == self._stamp and not settings_changed and monotonic() < self._retry_at:
             return
-        self._stamp = stamp
+        self._stamp, self._retry_at = stamp, math.inf
         self._ever_had_accounts |= stamp is not None
         before = {account.key for account in self._accounts.values()}
         try:
             self._adopt(self._file.load())
         except SettingsError as error:
             log.error("users not reloaded", why=str(error))
+            self._retry_at = monotonic() + _RETRY_SECONDS  # It may have taken a token away.
         self.on_change(before - {account.key for account in self._accounts.values()})
 
     def present(self) -> list[User]:

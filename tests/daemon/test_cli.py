@@ -53,7 +53,8 @@ def test_devices_usage_and_top(daemon, gpu):
         assert why.splitlines()[0] in shown
     assert kernq("devices", *where, "--json").json[0]["languages"] == device.languages
     assert device.id in kernq("devices", *where, "--device", "abacus", code=2).err
-    assert "not text" in kernq("cancel", "\udcff", *where, code=2).err
+    assert "no job's id" in kernq("cancel", "\udcff", *where, code=2).err
+    assert "not text" in kernq("devices", *where, "--device", "\udcff", code=2).err
     assert "result_space" in kernq("usage", *where).out
     assert kernq("usage", *where, "--json").json[0]["user"] == gpu.usage()[0].user
     assert 0 <= kernq("top", *where, "--json").json["busy"][device.id] <= 1

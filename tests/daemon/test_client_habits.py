@@ -121,6 +121,17 @@ def test_no_daemon_and_no_device(daemon, tmp_path):
     assert failure("NOT_FOUND", daemon.connect, device="tpu").details["devices"]
 
 
+@pytest.mark.parametrize("wrong", [{"token": 7}, {"certificate": 7}, {"certificate": "a\0b"}])
+def test_a_login_of_the_wrong_type_is_refused(wrong):
+    with pytest.raises(kernq.Error, match="text"):
+        kernq.connect("127.0.0.1:1", **wrong)
+
+
+def test_a_path_that_no_file_can_have_is_refused(gpu):
+    with pytest.raises(kernq.Error, match="cannot be a file's name"):
+        gpu.compile("a\0b.cl")
+
+
 def test_the_client_imports_no_device_runtime_or_cli():
     script = (
         "import sys, kernq; kernq.connect; print(*{name.split('.')[0] for name in sys.modules})"

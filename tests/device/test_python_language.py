@@ -60,7 +60,7 @@ def test_a_module_lists_its_kernels_and_not_its_helpers(bench):
     kernels = {kernel.name: kernel for kernel in translation.kernels}
     assert list(kernels) == [
         *("volume", "square", "flip", "mixed", "declared", "divide", "look_up"),
-        *("far", "hidden_range", "wrong", "old", "returns"),
+        *("far", "hidden_range", "wrong", "old", "asserts", "raises", "returns"),
     ]
     assert [parameter.name for parameter in kernels["flip"].parameters] == ["x", "tile"]
     assert all(kernel.generic and kernel.slowest_first for kernel in kernels.values())

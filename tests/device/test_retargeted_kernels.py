@@ -20,8 +20,9 @@ from kernqd.ir.spirv.binary import read, write
 from tests.support import conformance, operations
 from tests.support.conformance import Scratch
 from tests.support.front_ends import check_case, launch, python_instance
+from tests.support.nvrtc import H100
 from tests.support.pieces import Bench
-from tests.support.prebuilt import H100, only_when_prebuilding, prebuilt, spirv_of
+from tests.support.prebuilt import only_when_prebuilding, prebuilt, spirv_of
 from tests.support.retargeted import GpuBench, HostBench
 
 

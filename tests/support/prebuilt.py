@@ -13,31 +13,9 @@ import pytest
 from kernq.errors import Error
 from kernqd.compiling.languages import language_named
 from kernqd.compiling.source import Source, Translation
-from kernqd.hardware import DeviceInfo
-from kernqd.ir import Form
+from tests.support.nvrtc import H100
 
 FOLDER = Path(__file__).parents[2] / ".prebuilt"
-
-H100 = DeviceInfo(
-    backend="cuda",
-    index=0,
-    name="NVIDIA H100",
-    is_gpu=True,
-    form=Form.PTX,
-    architecture="sm_90",
-    driver="CUDA 13.0",
-    memory=80 << 30,
-    max_allocation=80 << 30,
-    compute_units=132,
-    max_group=1024,
-    max_local_size=(1024, 1024, 64),
-    local_memory=232448,
-    max_groups=(2**31 - 1, 65535, 65535),
-    max_piece=(2**31 - 1, 65535, 65535),
-    max_piece_items=1 << 62,
-    fp64=True,
-    fp16=True,
-)
 
 _made_in_this_run = set()
 

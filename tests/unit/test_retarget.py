@@ -14,7 +14,8 @@ from kernqd.compiling import retarget
 from kernqd.ir import UntranslatableError, ptx, spirv, spirv_to_cuda
 from kernqd.ir.spirv_to_cuda.convergence import meetings
 from tests.support import conformance, operations
-from tests.support.prebuilt import H100, spirv_of
+from tests.support.nvrtc import H100
+from tests.support.prebuilt import spirv_of
 from tests.support.retargeted import ptx_of
 
 pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")

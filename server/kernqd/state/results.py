@@ -20,6 +20,7 @@ from typing import TypeVar
 from kernq._protocol import CHUNK_BYTES
 from kernq._units import show_size
 from kernq.errors import Error, Reason, invalid
+from kernqd import limits
 from kernqd.state import disk_trouble, sync
 
 Result = TypeVar("Result")
@@ -103,6 +104,7 @@ class Results:
         self, user: str, job: str, sizes: Mapping[int, int], quota: int
     ) -> dict[int, StoredArray]:
         """Set the room aside. Call `keep` or `delete` afterwards, whatever happens."""
+        limits.RESULTS.check(1 + sum(key == user for key, _ in self._known))
         needed, used = sum(sizes.values()), self.used(user)
         if used + needed > quota:
             raise Error(
