@@ -165,6 +165,23 @@ def test_sliceable_code_assembles_and_takes_one_more_parameter(body):
     assert [p.type.size for p in ptx.signatures(code)[0].parameters] == [1, piece.LAYOUT.size]
 
 
+def test_shared_arrays_are_read_in_wide_loads_and_take_no_more_room():
+    assembler = pytest.importorskip("kernqd.devices.cuda.assembler", reason="needs kernq[cuda]")
+
+    def image(alignment):
+        sizes = {"odd": 36, "wide": 48 * 1024 - 48, "end": 12}
+        arrays = "".join(
+            f".shared .align {alignment if name == 'wide' else 4} .b8 {name}[{size}];"
+            f"st.shared.u32 [{name}], i; bar.sync 0; ld.shared.u32 a, [{name} + 4];"
+            f"ld.shared.u32 b, [{name} + 8]; mad.lo.u32 i, a, b, i;"
+            for name, size in sizes.items()
+        )
+        device = SimpleNamespace(architecture="sm_90", name="H100")
+        return assembler.build(device, program(arrays + STORE))[0]
+
+    assert image(4) == image(16) != image(32)
+
+
 @pytest.mark.parametrize(
     ("body", "checks"),
     [

@@ -23,6 +23,8 @@ REGISTER_STEP = 8
 _FREE_REGISTERS = 32
 
 _USAGE = re.compile(r"Function properties for '([^']+)':\s*info\s*: used (\d+) registers")
+_SHARED_ARRAY = re.compile(rb"(\.shared\s+\.align\s+)[1248](\s+\.b8\s+[\w$]+\s*\[\s*(\d+)\s*\])")
+_WIDEST_LOAD = 16
 
 
 def version() -> str:
@@ -53,7 +55,7 @@ def build(device: DeviceInfo, code: bytes) -> tuple[bytes, dict[str, int]]:
     options = [f"-arch={architecture}", "-no-cache", "-verbose"]
     linker = nvjitlink.create(len(options), options)
     try:
-        text = code.rstrip(b"\0") + b"\0"
+        text = _aligned(code).rstrip(b"\0") + b"\0"
         nvjitlink.add_data(linker, nvjitlink.InputType.PTX, text, len(text), "kernel.ptx")
         nvjitlink.complete(linker)
         image = _fetch(linker, nvjitlink.get_linked_cubin_size, nvjitlink.get_linked_cubin)
@@ -81,6 +83,21 @@ def capped(module: Module, caps: dict[str, int]) -> Module:
         return replace(item, tuning=(*tuning, ".maxnreg", str(caps[item.name])))
 
     return replace(module, items=tuple(map(cap, module.items)))
+
+
+def _aligned(code: bytes) -> bytes:
+    """Give shared arrays the alignment that lets their loads be joined, where that costs no room.
+
+    `ptxas` sees where they lie and does so unasked. A linker places them only afterwards, and
+    without this a tiled matrix product takes a third longer.
+    """
+
+    def align(array: re.Match[bytes]) -> bytes:
+        if int(array[3][-4:]) % _WIDEST_LOAD:
+            return array[0]
+        return b"%b%d%b" % (array[1], _WIDEST_LOAD, array[2])
+
+    return _SHARED_ARRAY.sub(align, code)
 
 
 def _fetch(
