@@ -89,3 +89,15 @@ def test_a_wave_that_would_meet_the_watchdog_is_thinned():
     assert max(sizes(1e-3)) == 132
     assert max(sizes(0.4e-3)) == 4 * 132
     assert max(sizes(0.2e-3)) >= 1056
+
+
+def test_long_waves_overlap_unless_a_cancel_would_wait_too_long():
+    def queued_ahead(seconds_a_wave):
+        options = {"wave": 1056, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 20}
+        caution, rate = Caution(132, 2.0, False), 1056 / seconds_a_wave
+        slicer = Slicer((9000, 1, 1), rate=rate, caution=caution, **options)
+        slicer.finish(slicer.take(), seconds_a_wave, [])
+        return slicer.has_next(in_flight=1)
+
+    assert queued_ahead(0.2)
+    assert not queued_ahead(1.0)

@@ -17,6 +17,7 @@ PATIENCE = 2.0
 
 _PROBE_GROUPS = 4096
 _PROBE_WAVES = 32
+_OVERLAP_SHARE = 0.25  # of the longest wave allowed: a cancel must wait for two of these
 _FINE_SECONDS = 1e-3  # With a target below this, even less than a wave is worth a slice.
 
 
@@ -73,7 +74,6 @@ class Slicer:
         self._wave, self._target, self._polls = wave, target, polls
         self._todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
         self._previous = (0, 0.0)
-        self._steady = False
         fine = target < _FINE_SECONDS
         # Groups that wait for each other must be on the device together.
         self._least = 1 if fine and not polls else wave
@@ -84,6 +84,9 @@ class Slicer:
         self._after_probe = 0
         if self._caution and self._caution.probe:
             self._after_probe, self._size = self._size, self._caution.units
+        elif self._caution and 0 < rate * target < wave:
+            self._size = wave
+        self._steady = not self._after_probe and (short or self._waves_may_overlap())
 
     def has_next(self, in_flight: int) -> bool:
         """Tell whether to start a slice now. One is queued ahead only while they are on time."""
@@ -129,6 +132,13 @@ class Slicer:
         self._previous = (ran, seconds)
         self.rate = (ran + before) / (seconds + before_seconds)
         self._size = self._fit(min(self.rate * self._target, GROWTH * self._size))
+        self._steady |= self._waves_may_overlap()
+
+    def _waves_may_overlap(self) -> bool:
+        """A wave that outlasts the target is no surprise, and the next should fill its tail."""
+        if not (self._caution and self.rate and self._size == self._wave):
+            return False
+        return self._wave / self.rate < self._caution.seconds * _OVERLAP_SHARE
 
     def _fit(self, size: float) -> int:
         whole = min(int(size), self._max_size)

@@ -83,7 +83,7 @@ class Run:
         """
         steps, launch = self._start.steps, self._brief.bind(step)
         while True:
-            began = perf_counter()
+            running, began = step, perf_counter()
             piece = launch.start((0, 0, 0), step.geometry.groups, None)
             following = steps[self._step + 1] if self._step + 1 < len(steps) else None
             try:
@@ -93,7 +93,7 @@ class Run:
                 step, launch = following, self._brief.bind(following)
             finally:
                 piece.wait()
-                self._meter.slice_ended(began)
+                self._brief.note(running, self._meter.slice_ended(began))
                 self._step += 1
                 at_step(self._step)
 
