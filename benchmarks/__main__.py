@@ -12,7 +12,7 @@ from benchmarks.harness.rows import Results, between_markers, merged
 from benchmarks.subjects import NAMES
 
 _ROOT = Path(__file__).parents[1]
-_SECONDS = {"sycl": 420, "cuda": 150}
+_SECONDS = {"sycl": 600, "cuda": 240}
 
 
 def main() -> int:
@@ -22,7 +22,7 @@ def main() -> int:
     add("--backend", choices=_SECONDS, default="cuda" if shutil.which("nvidia-smi") else "sycl")
     add("--quick", action="store_true", help="small sizes, only to see that it all works")
     add("--out", type=Path, default=_ROOT / ".venv/benchmarks", metavar="DIR")
-    add("--seconds", type=float, help="the most for the whole run: 420 on sycl, 150 on cuda")
+    add("--seconds", type=float, help="the most for the whole run: 600 on sycl, 240 on cuda")
     add("--render", nargs="+", type=Path, metavar="JSON", help="write docs/benchmarks.md and .svg")
     options = parser.parse_args()
     if unknown := [name for name in options.names if name not in NAMES]:

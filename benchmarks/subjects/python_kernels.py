@@ -69,5 +69,5 @@ def measure(bench):
             "ours": partial(seconds_to_first_line, *ours),
             "theirs": partial(seconds_to_first_line, *theirs),
         }
-        times = interleave(contenders, bench.pick(sycl=3, cuda=0, quick=1))
+        times = interleave(contenders, bench.pick(sycl=7, cuda=0, quick=1))
         bench.record(_FIRST, "ms", times["ours"], "numba-dpex", times["theirs"], at_most=0.1)

@@ -30,23 +30,23 @@ def measure(bench):
         with Remote(_User, *logins[0]) as light, Remote(_User, *logins[1]) as heavy:
             heavy.made.result()
             pace = light.groups_a_second().result()
-            for mix in _MIXES[: bench.pick(sycl=4, cuda=3)]:
+            for mix in _MIXES:
                 title = " against ".join(f"{jobs} of {seconds * 1e3:g} ms" for seconds, jobs in mix)
                 with bench.attempt(title):
                     _shares(bench, title, [light, heavy], mix, pace)
             daemon.user("set", "heavy", "--weight", 1)
             with bench.attempt("A small job beside long kernels"):
-                seconds, turns = bench.pick(sycl=(5, 3), cuda=(3, 1), quick=(0.5, 1))
+                seconds, turns = bench.pick(sycl=(5, 3), cuda=(5, 2), quick=(0.5, 1))
                 most, least = bench.pick(sycl=(30, None), cuda=(2, 0.9))
                 _neighbours(bench, "kernq", light, heavy, pace, seconds, turns, most, least)
     if bench.backend == "cuda":
         with Remote(_Process, bench.backend) as small, Remote(_Process, bench.backend) as long:
-            _neighbours(bench, "two plain processes", small, long, pace, 1.5, 1)
+            _neighbours(bench, "two plain processes", small, long, pace, 3, 1)
 
 
 def _shares(bench, title, users, mix, pace):
     start = time.monotonic() + _LEAD
-    stop = start + bench.pick(sycl=6, cuda=2.5, quick=1)
+    stop = start + bench.pick(sycl=10, cuda=8, quick=1)
     runs = [
         user.keep_busy(round(pace * seconds), start, stop, jobs)
         for user, (seconds, jobs) in zip(users, mix, strict=True)

@@ -44,7 +44,7 @@ def measure(bench):
             "direct": new_process(_DIRECT, bench.backend),
             "floor": new_process("data += 1"),
         }
-        times = interleave(contenders, bench.pick(sycl=5, cuda=2, quick=1), warm=1)
+        times = interleave(contenders, bench.pick(sycl=9, cuda=3, quick=1), warm=1)
     ours = "A new process to its first result", "ms", times["kernq"]
     bench.record(*ours, f"a new process on {bench.runtime}", times["direct"], at_most=0.3)
     bench.record(*ours, "a new process that only imports NumPy", times["floor"])

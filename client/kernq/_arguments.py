@@ -72,6 +72,8 @@ class Local:
 
 
 def sizes(given: Size, name: str, reason: Reason = Reason.INVALID_ARGUMENT) -> tuple[int, ...]:
+    if type(given) is int and 0 <= given < 1 << 63:
+        return (given,)
     try:
         if isinstance(given, Iterable) and getattr(given, "shape", None) != ():
             numbers = tuple(map(operator.index, given))

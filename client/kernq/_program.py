@@ -199,13 +199,12 @@ class Kernel:
 
     def _captured(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         """Copy what goes by value: a loop may well change one record for each of its steps."""
-        captured = list(args)
-        for position, (value, parameter) in enumerate(zip(args, self.parameters, strict=False)):
-            if isinstance(value, _MUTABLE) and (
-                parameter.passing == "value" or isinstance(value, np.void)
-            ):
-                captured[position] = copy.deepcopy(value)
-        return tuple(captured)
+        for position, value in enumerate(args):
+            if isinstance(value, _MUTABLE) and position < len(self.parameters):
+                by_value = self.parameters[position].passing == "value"
+                if by_value or isinstance(value, np.void):
+                    args = (*args[:position], copy.deepcopy(value), *args[position + 1 :])
+        return args
 
     def _program_id(self) -> str:
         return self.program._id()

@@ -37,7 +37,9 @@ class BriefLaunches:
         if groups <= device.compute_units:
             return True
         most = min(max(_FEW_ITEMS, loaded.items_per_second * self._seconds), device.max_piece_items)
-        fits = groups * prod(shape.local_size) <= most and all(map(le, shape.groups, device.max_piece))
+        fits = groups * prod(shape.local_size) <= most and all(
+            map(le, shape.groups, device.max_piece)
+        )
         return fits and not loaded.signature.has_loops
 
     def note(self, step: Launch, seconds: float) -> None:
