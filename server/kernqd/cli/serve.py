@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import asyncio
+import ctypes
 import json
 import os
 
@@ -11,6 +12,8 @@ from kernq.errors import Error, Reason
 from kernqd.cli.flags import Commands, add_config, given_settings
 from kernqd.logs import configure_logging
 from kernqd.settings import SettingsError, load_settings
+
+_M_ARENA_MAX = -8
 
 
 def add_to(commands: Commands) -> None:
@@ -23,6 +26,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _serve(options: argparse.Namespace) -> None:
+    _share_heaps()
     from kernqd.daemon import Daemon
 
     given, lifeline = given_settings(options), options.lifeline
@@ -44,3 +48,9 @@ def _serve(options: argparse.Namespace) -> None:
     except Error as error:
         tell(reason=error.reason, message=error.message)
         raise
+
+
+def _share_heaps() -> None:
+    """glibc would give each of gRPC's many threads a heap, and each would keep freed chunks."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(_M_ARENA_MAX, 2)
