@@ -280,7 +280,7 @@ def test_a_register_hungry_kernel_keeps_its_block_size(gpu):
     assert rewritten.declared_max_group == 0
 
 
-@pytest.mark.parametrize("size", [1, 2 << 20, (9 << 20) + 3])
+@pytest.mark.parametrize("size", [1, 2, 3, 4097, 32767, 32768, 2 << 20, (9 << 20) + 3])
 def test_copies(gpu, size):
     data = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
     first, second = gpu.device.allocate(size + 5), gpu.device.allocate(size + 7)

@@ -18,6 +18,12 @@ _CHUNK = 2 << 20
 # What the pool may keep of freed memory, to spare small jobs the cost of mapping it again.
 _KEPT_BYTES = 64 << 20
 
+# The driver gives fills, and flat uploads below this size, to the compute engine. Beside a busy
+# neighbour that spends the context's turn, and the launch that follows waits 2 ms for the next.
+# An upload of two rows goes to a copy engine, which needs no turn.
+_INLINED_BYTES = 32 << 10
+_UPLOADED_FILL_BYTES = 256 << 10
+
 
 class _Stage:
     """A chunk of pinned memory. The device copies from it ten times faster than from any other."""
@@ -35,6 +41,10 @@ class _Channel:
         # The driver fills and copies within the device by kernels, which must not queue.
         self.stream = new_stream(urgent=True)
         self._stages = (_Stage(), _Stage())
+        self._rows = rows = cu.CUDA_MEMCPY2D()
+        rows.srcMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_HOST
+        rows.dstMemoryType = cu.CUmemorytype.CU_MEMORYTYPE_DEVICE
+        rows.Height = 2
 
     def upload(self, address: int, data: memoryview) -> None:
         source = np.frombuffer(data, np.uint8)
@@ -43,7 +53,7 @@ class _Channel:
             if index >= 2:
                 checked(cu.cuEventSynchronize(stage.copied))
             stage.bytes[: chunk.size] = chunk
-            checked(cu.cuMemcpyHtoDAsync(address + start, stage.address, chunk.size, self.stream))
+            self._send(address + start, stage.address, chunk.size)
             if start + 2 * _CHUNK < source.size:
                 checked(cu.cuEventRecord(stage.copied, self.stream))
 
@@ -62,6 +72,16 @@ class _Channel:
             stage, chunk = self._stages[index % 2], target[start : start + _CHUNK]
             checked(cu.cuEventSynchronize(stage.copied))
             chunk[:] = stage.bytes[: chunk.size]
+
+    def _send(self, target: int, source: int, size: int) -> None:
+        if not 1 < size < _INLINED_BYTES:
+            checked(cu.cuMemcpyHtoDAsync(target, source, size, self.stream))
+            return
+        rows = self._rows
+        rows.WidthInBytes = rows.srcPitch = rows.dstPitch = size // 2
+        for shift in range(1 + size % 2):
+            rows.srcHost, rows.dstDevice = source + shift, target + shift
+            checked(cu.cuMemcpy2DAsync(rows, self.stream))
 
 
 class Heap:
@@ -116,7 +136,10 @@ class Allocation:
 
     def fill(self, offset: int, size: int, byte: int) -> None:
         with self._heap.channel() as channel:
-            checked(cu.cuMemsetD8Async(self._at(offset, size), byte, size, channel.stream))
+            if size <= _UPLOADED_FILL_BYTES:
+                channel.upload(self._at(offset, size), memoryview(bytes([byte]) * size))
+            else:
+                checked(cu.cuMemsetD8Async(self._at(offset, size), byte, size, channel.stream))
 
     def free(self) -> None:
         address, self.address, self._size = self.address, 0, 0
