@@ -14,6 +14,7 @@ from kernqd.ir import Form, ptx
 from kernqd.ir.ptx.reader import read
 from kernqd.ir.ptx.writer import write
 from kernqd.ir.signature import Kind, Passing
+from kernqd.planning.datatypes import Layout, array_mismatch
 from tests.support.nvrtc import H100, kernels, translate
 
 pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")
@@ -37,7 +38,7 @@ TYPES = {
     "float* const": (Passing.GLOBAL, "float", Kind.FLOAT, 4, 1, True),
     "volatile int*": (Passing.GLOBAL, "int", Kind.INT, 4, 1, True),
     "uchar4*": (Passing.GLOBAL, "uchar4", Kind.UINT, 4, 4, True),
-    "__nv_bfloat16*": (Passing.GLOBAL, "__nv_bfloat16", Kind.UNKNOWN, 2, 1, True),
+    "__nv_bfloat16*": (Passing.GLOBAL, "__nv_bfloat16", Kind.FLOAT, 2, 1, True),
     "const void*": (Passing.GLOBAL, "void", Kind.UNKNOWN, 0, 1, False),
     "Opaque*": (Passing.GLOBAL, "Opaque", Kind.UNKNOWN, 0, 1, True),
     "const Row*": (Passing.GLOBAL, "float", Kind.FLOAT, 4, 1, False),
@@ -66,6 +67,14 @@ def test_the_compiler_reports_every_parameter_type():
     assert dict(zip(TYPES, seen, strict=True)) == TYPES
     assert [p.name for p in found] == [f"p{index}" for index in range(len(TYPES))]
     assert found[-1].type.target.kind is Kind.INT
+
+
+def test_an_array_of_bfloat16_is_taken_only_as_its_bits():
+    source = "#include <cuda_bf16.h>\n__global__ void k(__nv_bfloat16* a, __nv_bfloat162* b) {}"
+    for parameter in kernels(source)["k"].parameters:
+        assert array_mismatch(Layout("u", 2, (8,)), parameter.type) is None
+        assert array_mismatch(Layout("f", 2, (8,)), parameter.type)
+        assert array_mismatch(Layout("f", 4, (8,)), parameter.type)
 
 
 def test_kernels_go_by_the_names_that_their_authors_use():

@@ -59,12 +59,10 @@ _SCALARS = {
     **dict.fromkeys(("char8_t", "char16_t", "char32_t"), Kind.UINT),
     # Their sign depends on the host, and they are mostly used for raw bytes and text.
     **dict.fromkeys(("char", "wchar_t"), Kind.INTEGER),
-    **dict.fromkeys(("float", "double", "__half"), Kind.FLOAT),
-    # It is as wide as a half, so calling it a FLOAT would let NumPy's float16 pass for it.
-    "__nv_bfloat16": Kind.UNKNOWN,
+    **dict.fromkeys(("float", "double", "__half", "__nv_bfloat16"), Kind.FLOAT),
     "bool": Kind.BOOL,
 }
-_VECTORS = {"dim3": (Kind.UINT, 3), "__half2": (Kind.FLOAT, 2), "__nv_bfloat162": (Kind.UNKNOWN, 2)}
+_VECTORS = {"dim3": (Kind.UINT, 3), "__half2": (Kind.FLOAT, 2), "__nv_bfloat162": (Kind.FLOAT, 2)}
 _VECTOR = re.compile(r"(?:(float|double)|(u?)(?:char|short|int|long|longlong))([1-4])(?:_\d\da)?")
 
 
