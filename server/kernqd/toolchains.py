@@ -46,10 +46,14 @@ def interpreter(root: Path) -> Path:
     return root / "bin/python"
 
 
-def readable_paths(folder: Path) -> list[Path]:
-    """List what a sandbox must let a compiler read and run: an environment borrows its Python."""
-    roots = filter(None, (locate(name, folder) for name in NAMES))
-    return [folder, *(interpreter(root).resolve().parents[1] for root in roots)]
+def installed(folder: Path) -> list[Path]:
+    """Return the root of each toolchain that is there."""
+    return [root for name in NAMES if (root := locate(name, folder))]
+
+
+def borrowed_prefix(root: Path) -> Path:
+    """An environment has no Python of its own: return where the one that it uses is installed."""
+    return interpreter(root).resolve().parents[1]
 
 
 def environment(root: Path) -> dict[str, str]:

@@ -17,9 +17,11 @@ from pathlib import Path
 import pytest
 
 import kernqd
-from kernqd import sandbox
+from kernqd import sandbox, toolchains
+from kernqd.children.confiner import Confiner
 from kernqd.sandbox import Confinement, cell
 from kernqd.sandbox.confinement import command
+from kernqd.settings import Settings
 from tests.support.confined import puppet
 
 libc = ctypes.CDLL(None, use_errno=True)
@@ -172,6 +174,25 @@ def test_the_toolchains_are_named_and_readable_and_the_daemons_variables_are_not
     with puppet(Confinement(hidden=(str(tools / "cache"),), may_spawn=True)) as child:
         assert child.run("result = Path(os.environ['KERNQ_TOOLCHAINS'], 'open').read_text()")
         assert child.run("result = 'KERNQ_TOKEN' in os.environ") is False
+
+
+def test_a_compiler_gets_only_the_runtime_of_the_python_that_a_toolchain_borrows(
+    tmp_path, monkeypatch
+):
+    prefix, folder = tmp_path / "prefix", tmp_path / "toolchains"
+    for name in ("bin/python", "lib/open", "etc/secret"):
+        (prefix / name).parent.mkdir(parents=True)
+        (prefix / name).write_text("text")
+    monkeypatch.setenv(toolchains.VARIABLE, str(folder))
+    confiner = Confiner(Settings(toolchain_dir=folder))
+    before = confiner.compiler()
+    python = toolchains.interpreter(folder / toolchains.identity("python"))
+    python.parent.mkdir(parents=True)
+    python.symlink_to(prefix / "bin/python")
+    assert confiner.compiler() != before  # so the pool drops compilers that cannot see it
+    with puppet(confiner.compiler()) as child:
+        child.run(f"open({str(prefix / 'lib/open')!r}).close()")
+        assert child.attempt(f"open({str(prefix / 'etc/secret')!r})").errno == errno.EACCES
 
 
 def test_scratch_folders_stay_private_under_a_readable_folder(neighbour):

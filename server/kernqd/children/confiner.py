@@ -46,7 +46,8 @@ class Confiner:
         if not self._on:
             return None
         return Confinement(
-            readable=tuple(map(str, toolchains.readable_paths(self._settings.toolchain_dir))),
+            # Named one by one, so that a compiler from before an installation is not used again.
+            readable=tuple(map(str, toolchains.installed(self._settings.toolchain_dir))),
             hidden=self._secrets(),
             backends=BACKENDS,
             may_spawn=True,

@@ -93,9 +93,9 @@ def _libraries() -> Iterator[Path]:
 
 
 def _toolchains() -> Iterator[Path]:
-    folder, *interpreters = toolchains.readable_paths(toolchains.default_folder())
-    yield folder
-    yield from (part for prefix in interpreters for part in _parts(prefix))
+    yield (folder := toolchains.default_folder())
+    for root in toolchains.installed(folder):
+        yield from _parts(toolchains.borrowed_prefix(root))
 
 
 def _parts(prefix: str | Path) -> Iterator[Path]:
