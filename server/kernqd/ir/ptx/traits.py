@@ -27,7 +27,7 @@ class Trait(Flag):
     TEXTURES = auto()
 
 
-_SYSTEM_CALLS = ("vprintf", "malloc", "free", "__assertfail")
+SYSTEM_CALLS = ("vprintf", "malloc", "free", "__assertfail")
 _LAUNCH_CALL = re.compile(r"cuda(Graph)?Launch|cudaCDP2Launch|cudaGetParameterBuffer")
 _CLUSTER_TUNING = (".explicitcluster", ".reqnctapercluster", ".blocksareclusters")
 _CLUSTER_REGISTERS = ("%clusterid", "%nclusterid", "%cluster_", "%is_explicit_cluster")
@@ -48,7 +48,7 @@ def traits_of(function: Function) -> Trait:
     if function.body is None:
         if _LAUNCH_CALL.search(function.name):
             traits |= Trait.LAUNCHES
-        return traits if function.name in _SYSTEM_CALLS else traits | Trait.GROUPS
+        return traits if function.name in SYSTEM_CALLS else traits | Trait.GROUPS
 
     mentions = Counter(name for each in function.instructions() for name in each.names())
     for instruction, in_loop in _with_loops(function.body):

@@ -14,7 +14,7 @@ def signatures(code: bytes) -> list[Signature]:
 
 
 def has_state(code: bytes) -> bool:
-    return bool(code) and signature.has_state(read(code))  # generic kernels have no code yet
+    return signature.has_state(read(code))
 
 
 def written_parameters(code: bytes) -> dict[str, set[int]]:

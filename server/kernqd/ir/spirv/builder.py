@@ -40,6 +40,9 @@ class Builder:
         words = (value & 0xFFFFFFFF, value >> 32) if bits == 64 else (value,)
         return self._declare(Op.CONSTANT, words, self.integer_type(bits))
 
+    def null(self, type_id: int) -> int:
+        return self._declare(Op.CONSTANT_NULL, (), type_id)
+
     def triple_type(self) -> int:
         return self.type(Op.TYPE_VECTOR, self.integer_type(64), 3)
 
@@ -76,18 +79,18 @@ class Code:
         self.builder = builder
         self.body: list[Instruction] = []
 
-    def value(self, op: Op, type_id: int, *operands: int) -> int:
+    def value(self, op: int, type_id: int, *operands: int) -> int:
         result = self.builder.new_id()
         self.body.append(Instruction(op, operands, type_id, result))
         return result
 
-    def size(self, op: Op, *operands: int) -> int:
+    def size(self, op: int, *operands: int) -> int:
         return self.value(op, self.builder.integer_type(64), *operands)
 
-    def truth(self, op: Op, *operands: int) -> int:
+    def truth(self, op: int, *operands: int) -> int:
         return self.value(op, self.builder.type(Op.TYPE_BOOL), *operands)
 
-    def do(self, op: Op, *operands: int) -> None:
+    def do(self, op: int, *operands: int) -> None:
         self.body.append(Instruction(op, operands))
 
     def label(self, label: int) -> None:

@@ -6,9 +6,11 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
 
 from kernqd.ir.spirv.module import Function, Instruction, Module
-from kernqd.ir.spirv.opcodes import BRANCHES, Op
+from kernqd.ir.spirv.opcodes import Op
 
 Graph = Mapping[int, Collection[int]]
+Blocks = dict[int, list[Instruction]]
+"""A function's blocks in order, by label. Each starts with its label."""
 
 
 def reach(graph: Graph, roots: Iterable[int]) -> set[int]:
@@ -90,15 +92,42 @@ def call_graph(module: Module) -> Graph:
     return {function_id: callees(f.body) for function_id, f in module.functions.items()}
 
 
-def looped_instructions(module: Module, function: Function) -> list[Instruction]:
-    """Return the instructions that one call of the function can run more than once."""
-    blocks: dict[int, list[Instruction]] = {}
+def blocks_of(function: Function) -> Blocks:
+    blocks: Blocks = {}
     for instruction in function.body:
         if instruction.op == Op.LABEL:
             block = blocks[instruction.result] = []
         block.append(instruction)
-    flow = {
-        label: module.references(block[-1]) if block[-1].op in BRANCHES else []
+    return blocks
+
+
+def control_flow(module: Module, blocks: Blocks) -> dict[int, list[int]]:
+    """Map each block to those that it can jump to."""
+    return {
+        label: [target for target in module.references(block[-1]) if target in blocks]
         for label, block in blocks.items()
     }
-    return [instruction for label in cyclic(flow) for instruction in blocks[label]]
+
+
+def back_edges(flow: Graph, entry: int) -> list[tuple[int, int]]:
+    """List the jumps that close a loop, as a depth-first search meets them."""
+    found = []
+    seen = {entry}
+    path = {entry: iter(flow[entry])}
+    while path:
+        block = next(reversed(path))
+        target = next(path[block], None)
+        if target is None:
+            del path[block]
+        elif target in path:
+            found.append((block, target))
+        elif target not in seen:
+            seen.add(target)
+            path[target] = iter(flow[target])
+    return found
+
+
+def looped_instructions(module: Module, function: Function) -> list[Instruction]:
+    """Return the instructions that one call of the function can run more than once."""
+    blocks = blocks_of(function)
+    return [each for label in cyclic(control_flow(module, blocks)) for each in blocks[label]]

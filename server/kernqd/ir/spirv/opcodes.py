@@ -62,14 +62,10 @@ class Op(IntEnum):
     DECORATION_GROUP = 73
     GROUP_DECORATE = 74
     VECTOR_EXTRACT_DYNAMIC = 77
-    VECTOR_SHUFFLE = 79
     COMPOSITE_CONSTRUCT = 80
     COMPOSITE_EXTRACT = 81
     COMPOSITE_INSERT = 82
     COPY_OBJECT = 83
-    PTR_CAST_TO_GENERIC = 121
-    GENERIC_CAST_TO_PTR = 122
-    GENERIC_CAST_TO_PTR_EXPLICIT = 123
     BITCAST = 124
     I_ADD = 128
     I_MUL = 132
@@ -241,6 +237,8 @@ class Decoration(IntEnum):
 
 class Attribute(IntEnum):
     BY_VAL = 2
+    NO_ALIAS = 4
+    NO_CAPTURE = 5
     NO_WRITE = 6
     NO_READ_WRITE = 7
 
@@ -269,6 +267,8 @@ class Scope(IntEnum):
 
 class Mode(IntEnum):
     LOCAL_SIZE = 17
+    VEC_TYPE_HINT = 30
+    SUBGROUP_SIZE = 35
     LOCAL_SIZE_ID = 38
 
 

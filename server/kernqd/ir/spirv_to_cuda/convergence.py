@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from kernqd.ir import UntranslatableError
-from kernqd.ir.spirv.graph import reach, reverse
+from kernqd.ir.spirv.graph import back_edges, reach, reverse
 
 Flow = Mapping[int, Sequence[int]]
 
@@ -26,10 +26,10 @@ class Meetings(NamedTuple):
 def meetings(flow: Flow, entry: int, collective: Collection[int]) -> Meetings:
     """Give a place to each block in `collective`, and to the back edges of the loops around it."""
     flow = {block: flow[block] for block in sorted(reach(flow, [entry]))}
-    back_edges = _back_edges(flow, entry)
+    closing = set(back_edges(flow, entry))
     loops: dict[int, set[int]] = {}
     predecessors = reverse(flow)
-    for latch, header in back_edges:
+    for latch, header in closing:
         body = reach({**predecessors, header: ()}, [latch, header])
         if entry in body:
             raise _tangled()
@@ -37,7 +37,7 @@ def meetings(flow: Flow, entry: int, collective: Collection[int]) -> Meetings:
 
     def node(source: int, target: int) -> int:
         """The end of a loop goes by its header's label, negated."""
-        return -target if (source, target) in back_edges else target
+        return -target if (source, target) in closing else target
 
     order: TopologicalSorter[int] = TopologicalSorter({entry: ()})
     for source, targets in flow.items():
@@ -50,26 +50,9 @@ def meetings(flow: Flow, entry: int, collective: Collection[int]) -> Meetings:
         raise _tangled() from None
     return Meetings(
         {block: places[block] for block in collective if block in places},
-        {edge: places[-edge[1]] for edge in back_edges if loops[edge[1]].intersection(collective)},
+        {edge: places[-edge[1]] for edge in closing if loops[edge[1]].intersection(collective)},
     )
 
 
 def _tangled() -> UntranslatableError:
     return UntranslatableError("sub-group operations in a function that jumps into a loop")
-
-
-def _back_edges(flow: Flow, entry: int) -> set[tuple[int, int]]:
-    found = set()
-    seen = {entry}
-    path = {entry: iter(flow[entry])}
-    while path:
-        block = next(reversed(path))
-        target = next(path[block], None)
-        if target is None:
-            del path[block]
-        elif target in path:
-            found.add((block, target))
-        elif target not in seen:
-            seen.add(target)
-            path[target] = iter(flow[target])
-    return found

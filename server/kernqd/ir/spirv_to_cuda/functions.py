@@ -142,11 +142,7 @@ class Functions:
     def _meetings(self, function: int, blocks: dict[int, list[Instruction]]) -> Meetings:
         if function not in self._non_uniform:
             return Meetings({}, {})
-        references = self._values.module.references
-        flow = {
-            label: [key for key in references(block[-1]) if key in blocks]
-            for label, block in blocks.items()
-        }
+        flow = graph.control_flow(self._values.module, blocks)
         collective = [
             label
             for label, block in blocks.items()

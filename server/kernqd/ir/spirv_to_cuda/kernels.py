@@ -9,13 +9,11 @@ from kernqd.ir import UntranslatableError
 from kernqd.ir.signature import Passing, Signature
 from kernqd.ir.spirv.built_ins import LINKAGE_PREFIX, built_in_variables
 from kernqd.ir.spirv.module import EntryPoint, Module
-from kernqd.ir.spirv.opcodes import EXECUTION_MODES, Decoration, Op
+from kernqd.ir.spirv.opcodes import EXECUTION_MODES, Attribute, Decoration, Mode, Op
 from kernqd.ir.spirv_to_cuda.grammar import BUILT_INS
 from kernqd.ir.spirv_to_cuda.groups import SUB_GROUP_SIZE
 from kernqd.ir.spirv_to_cuda.values import Values
 
-_NO_ALIAS = 4
-_SUBGROUP_SIZE_MODE = 35
 _ROUNDING_MODES = (4463, 5620, 5621)  # towards zero, up and down
 _MAX_GROUP = 1024
 
@@ -89,7 +87,9 @@ def entry(
             spelled, argument = "u64", f"ptr(dynamic_local) + u32({argument})"
         elif described.passing is Passing.VALUE and spelled == "ptr":
             spelled, argument = values.spell(values.pointee(parameter.result)), f"ptr(&{argument})"
-        elif _NO_ALIAS in values.module.literals(parameter.result, Decoration.FUNC_PARAM_ATTR):
+        elif Attribute.NO_ALIAS in values.module.literals(
+            parameter.result, Decoration.FUNC_PARAM_ATTR
+        ):
             spelled += " __restrict__"
         parameters.append(f"{spelled} p{at}")
         arguments.append(argument)
@@ -119,7 +119,7 @@ def _check_modes(module: Module, point: EntryPoint) -> None:
         if op in EXECUTION_MODES and operands[0] == point.function:
             if operands[1] in _ROUNDING_MODES:
                 raise UntranslatableError("a rounding mode for all its arithmetic")
-            is_size = op == Op.EXECUTION_MODE and operands[1] == _SUBGROUP_SIZE_MODE
+            is_size = op == Op.EXECUTION_MODE and operands[1] == Mode.SUBGROUP_SIZE
             if is_size and operands[2] != SUB_GROUP_SIZE:
                 raise UntranslatableError(
                     f"a required sub-group size of {operands[2]}, where warps have {SUB_GROUP_SIZE}"

@@ -19,9 +19,8 @@ from kernqd.ir.ptx.syntax import (
     names_in,
 )
 from kernqd.ir.ptx.tokens import integer
+from kernqd.ir.ptx.traits import SYSTEM_CALLS
 from kernqd.ir.ptx.virtual.accesses import Call, address_positions
-
-SYSTEM_CALLS = ("vprintf", "malloc", "free", "__assertfail")
 
 _SHARED = "<shared>"  # one object, since arrays of dynamic shared memory overlap
 _STACK = "<alloca>"

@@ -9,6 +9,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from kernqd.ir.spirv import graph
+from kernqd.ir.spirv.builder import Builder
 from kernqd.ir.spirv.built_ins import built_in_variables
 from kernqd.ir.spirv.module import EntryPoint, Instruction, Module, decode_string
 from kernqd.ir.spirv.opcodes import DECORATIONS, Attribute, Capability, Decoration, Op, Storage
@@ -18,10 +19,11 @@ from kernqd.ir.spirv.virtual.endings import Endings
 from kernqd.ir.spirv.virtual.functions import Program, Rewriter
 from kernqd.ir.spirv.virtual.pointers import Pointers
 from kernqd.ir.spirv.virtual.vectors import hint_at_scalar_code
-from kernqd.ir.spirv.virtual.writer import Builder, Library
+from kernqd.ir.spirv.virtual.writer import Library
 
-_NO_ALIAS, _NO_CAPTURE = 4, 5
-_PROMISES = frozenset({_NO_ALIAS, _NO_CAPTURE, Attribute.NO_WRITE, Attribute.NO_READ_WRITE})
+_PROMISES = frozenset(
+    {Attribute.NO_ALIAS, Attribute.NO_CAPTURE, Attribute.NO_WRITE, Attribute.NO_READ_WRITE}
+)
 
 
 def make_virtual(module: Module) -> Module:

@@ -20,8 +20,6 @@ from kernqd.ir.spirv.virtual.table import Table
 
 _PATIENCE = 1 << 16
 
-_Blocks = dict[int, list[Instruction]]
-
 
 class Endings:
     """Where to look at the alarm. Blocks are named by their labels."""
@@ -46,7 +44,7 @@ class Endings:
         return op == Op.CONTROL_BARRIER and self._module.integer(operands[0]) == Scope.WORKGROUP
 
     def _plan(self, function: Function) -> None:
-        blocks = blocks_of(function)
+        blocks = graph.blocks_of(function)
         for head, latch, loop in loops(self._module, blocks):
             ends = [blocks[label][-1] for label in loop]
             if not any(end.op in BRANCHES and end.operands[0] in self._unsteady for end in ends):
@@ -129,35 +127,15 @@ def _from_memory(module: Module, pointers: Pointers) -> set[int]:
     return graph.reach(users, loaded)
 
 
-def blocks_of(function: Function) -> _Blocks:
-    blocks: _Blocks = {}
-    for instruction in function.body:
-        if instruction.op == Op.LABEL:
-            block = blocks[instruction.result] = []
-        block.append(instruction)
-    return blocks
-
-
-def loops(module: Module, blocks: _Blocks) -> Iterator[tuple[int, int, list[int]]]:
-    """Give the head, the last block and all the blocks of each loop, by a depth-first search."""
-    flow = {
-        label: [target for target in module.references(block[-1]) if target in blocks]
-        for label, block in blocks.items()
-    }
+def loops(module: Module, blocks: graph.Blocks) -> Iterator[tuple[int, int, list[int]]]:
+    """Give the head, the last block and all the blocks of each loop."""
+    if not blocks:
+        return
+    flow = graph.control_flow(module, blocks)
     before = graph.reverse(flow)
-    path = {label: iter(flow[label]) for label in list(flow)[:1]}
-    seen = set(path)
     latches: dict[int, list[int]] = defaultdict(list)
-    while path:
-        label = next(reversed(path))
-        successor = next(path[label], None)
-        if successor is None:
-            del path[label]
-        elif successor in path:
-            latches[successor].append(label)
-        elif successor not in seen:
-            seen.add(successor)
-            path[successor] = iter(flow[successor])
+    for latch, head in graph.back_edges(flow, next(iter(flow))):
+        latches[head].append(latch)
     for head, ends in latches.items():
         loop = (graph.reach({**before, head: ()}, ends) | {head}) & graph.reach(flow, [head])
         yield head, ends[0], [label for label in flow if label in loop]

@@ -12,11 +12,10 @@ from kernqd.ir.spirv import graph
 from kernqd.ir.spirv.builder import Builder
 from kernqd.ir.spirv.built_ins import built_in_variables
 from kernqd.ir.spirv.module import Module
-from kernqd.ir.spirv.opcodes import COLLECTIVES, EXECUTION_MODES, Op, Scope
-from kernqd.ir.spirv.virtual.endings import blocks_of, loops
+from kernqd.ir.spirv.opcodes import COLLECTIVES, EXECUTION_MODES, Mode, Op, Scope
+from kernqd.ir.spirv.virtual.endings import loops
 from kernqd.ir.spirv.virtual.pointers import Pointers
 
-_VEC_TYPE_HINT, _SUBGROUP_SIZE = 30, 35  # execution modes
 _SUB_GROUP_BUILT_INS = frozenset({*range(36, 42), *range(4416, 4421)})
 _FOUR_INTS = 4 << 16 | 2  # says that the kernel is vectorised already
 _ROUNDS = 16  # a guess, for any loop
@@ -29,7 +28,7 @@ def hint_at_scalar_code(module: Module, pointers: Pointers, builder: Builder) ->
     # On a CPU a sub-group is a vector, so what can tell its size has to stay as it is.
     together = {k for k, kind in built_in_variables(module).items() if kind in _SUB_GROUP_BUILT_INS}
     for key, function in module.functions.items():
-        blocks = blocks_of(function)
+        blocks = graph.blocks_of(function)
         depths = Counter(label for _, _, loop in loops(module, blocks) for label in loop)
         for label, block in blocks.items():
             rounds = _ROUNDS ** depths[label]
@@ -43,11 +42,11 @@ def hint_at_scalar_code(module: Module, pointers: Pointers, builder: Builder) ->
     hinted = {
         operands[0]
         for op, operands, _, _ in module.preamble
-        if op in EXECUTION_MODES and operands[1] in (_VEC_TYPE_HINT, _SUBGROUP_SIZE)
+        if op in EXECUTION_MODES and operands[1] in (Mode.VEC_TYPE_HINT, Mode.SUBGROUP_SIZE)
     }
     dependencies = graph.dependencies(module)
     for kernel in {entry.function for entry in module.entry_points} - hinted:
         reached = graph.reach(dependencies, [kernel])
         spare = sum(work[key] - _LEAST_WORK_PER_ACCESS * accesses[key] for key in reached)
         if spare < 0 and reached.isdisjoint(together):
-            builder.add(Op.EXECUTION_MODE, kernel, _VEC_TYPE_HINT, _FOUR_INTS)
+            builder.add(Op.EXECUTION_MODE, kernel, Mode.VEC_TYPE_HINT, _FOUR_INTS)

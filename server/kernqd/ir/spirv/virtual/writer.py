@@ -4,41 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import cast
 
-from kernqd.ir.spirv.builder import Builder as BasicBuilder
-from kernqd.ir.spirv.builder import Code
+from kernqd.ir.spirv.builder import Builder, Code
 from kernqd.ir.spirv.module import Function, Instruction
 from kernqd.ir.spirv.opcodes import TERMINATORS, Access, Decoration, Op, Storage
 from kernqd.ir.spirv.virtual.opcodes import More
 
 
-class Builder(BasicBuilder):
-    def null(self, type_id: int) -> int:
-        return self._declare(Op.CONSTANT_NULL, (), type_id)
-
-
 class Writer(Code):
-    builder: Builder
-
     def __init__(self, builder: Builder) -> None:
         super().__init__(builder)
         self.word = builder.integer_type(64)
         self.byte = builder.integer_type(8)
         self.void = builder.type(Op.TYPE_VOID)
         self._variables: list[Instruction] = []
-
-    def value(self, op: int, type_id: int, *operands: int) -> int:
-        return super().value(cast(Op, op), type_id, *operands)
-
-    def size(self, op: int, *operands: int) -> int:
-        return self.value(op, self.word, *operands)
-
-    def truth(self, op: int, *operands: int) -> int:
-        return super().truth(cast(Op, op), *operands)
-
-    def do(self, op: int, *operands: int) -> None:
-        super().do(cast(Op, op), *operands)
 
     def number(self, value: int) -> int:
         return self.builder.integer(64, value)
