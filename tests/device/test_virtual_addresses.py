@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from kernqd.devices import split
 from kernqd.devices.interface import LocalMemory
-from kernqd.devices.virtual import Fault, Window, pack
+from kernqd.devices.virtual import AddressSpace, Fault, Window, pack
 from kernqd.ir.addresses import MAX_STRING_BYTES, Deed
 from tests.support import conformance
 from tests.support.addresses import UNLIMITED, Job, Rig, as_bytes, padded_grid, translation
@@ -162,10 +162,9 @@ def run_in_tiles(job, name, source, extra, rows, halo):
     """Stream a two-dimensional array through a kernel, `rows` at a time."""
     height, row_bytes = len(source), source[0].nbytes
     out = np.zeros_like(source)
-    pointers = [job.space.map(None, Window.whole(0)) for _ in range(2)]
     width = source.shape[1]
     grid = padded_grid((width, height), (width, 1)) if width > 1 else padded_grid((height,), (1,))
-    launch = job.bind(job.rig.virtual(name), [*map(pack, pointers), *extra], grid)
+    kernel = job.rig.virtual(name)
     for first in range(0, height, rows):
         end = min(first + rows, height)
         own = range(first * row_bytes, end * row_bytes)
@@ -173,8 +172,10 @@ def run_in_tiles(job, name, source, extra, rows, halo):
         reading, writing = Window(wide, range(0)), Window(own, own)
         tile, result = job.allocate(reading.room), job.allocate(writing.room)
         tile.write(wide.start - reading.origin, as_bytes(source)[wide.start : wide.stop])
-        job.space.move(pointers[0], tile, reading)
-        job.space.move(pointers[1], result, writing)
+        job.space.free()
+        job.space = AddressSpace(job.rig.device)
+        pointers = [job.space.map(tile, reading), job.space.map(result, writing)]
+        launch = job.bind(kernel, [*map(pack, pointers), *extra], grid)
         origin, box = ((0, first, 0), (1, end - first, 1))
         if width == 1:
             origin, box = (first, 0, 0), (end - first, 1, 1)

@@ -10,6 +10,7 @@ from kernq.errors import Error
 from kernqd import intel_runtime
 from kernqd.compiling.languages import opencl, spirv
 from kernqd.compiling.source import Source
+from kernqd.compiling.validation import checked_source
 from kernqd.ir import Form
 from kernqd.ir.signature import Kind, Passing
 from tests.support.opencl import kernels, needs_compiler, translate
@@ -125,5 +126,5 @@ def test_both_languages_serve_any_device_until_the_compiler_is_missing(monkeypat
 def test_spirv_is_described_like_the_source_it_came_from():
     made = translate("kernel void k(global const uint* x, float y) {}")
     assert spirv.translate(Source("spirv", made.code), None).kernels == made.kernels
-    with pytest.raises(Error, match="no defines"):
-        spirv.translate(Source("spirv", made.code, defines={"N": "1"}), None)
+    with pytest.raises(Error, match="no preprocessor"):
+        checked_source("spirv", made.code, {"N": "1"}, {}, ())

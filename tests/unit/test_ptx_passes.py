@@ -7,6 +7,7 @@ import pytest
 from kernq.errors import Error
 from kernqd.compiling.languages import ptx as language
 from kernqd.compiling.source import Source
+from kernqd.compiling.validation import checked_source
 from kernqd.ir import UntranslatableError, ptx
 from kernqd.ir.ptx import piece
 from kernqd.ir.ptx.graph import Graph
@@ -142,7 +143,7 @@ def test_the_front_end_wants_a_kernel_and_no_defines():
     with pytest.raises(Error, match=r"COMPILE_FAILED.*no kernel"):
         language.translate(Source("ptx", HEAD.encode()), None)
     with pytest.raises(Error, match=r"INVALID_ARGUMENT.*defines"):
-        language.translate(Source("ptx", program(""), defines={"N": "1"}), None)
+        checked_source("ptx", program(""), {"N": "1"}, {}, ())
 
 
 @pytest.mark.parametrize(

@@ -63,7 +63,7 @@ def pack(pointer: int) -> bytes:
 class AddressSpace:
     """The buffers that some launches can reach. It does not own their memory.
 
-    Nothing may be mapped or moved while a piece that uses the table is in flight. After a fault,
+    Nothing may be mapped while a piece that uses the table is in flight. After a fault,
     kernels that are given this table end at once.
     """
 
@@ -85,13 +85,6 @@ class AddressSpace:
             )
         self._entries.append(_entry(number, memory, window))
         return addresses.pointer(number)
-
-    def move(self, pointer: int, memory: Memory | None, window: Window) -> None:
-        """Put something else behind a pointer, such as the next tile. Bound launches follow."""
-        number, _ = addresses.locate(pointer)
-        self._entries[number] = entry = _entry(number, memory, window)
-        if self._table is not None and number < self._uploaded:
-            self._table.write(addresses.ENTRIES + number * ENTRY.size, memoryview(entry))
 
     @property
     def table(self) -> Memory:

@@ -30,11 +30,6 @@ def version(device: DeviceInfo) -> str:
 
 
 def translate(source: Source, device: DeviceInfo) -> Translation:
-    if source.defines or source.headers:
-        raise Error(
-            Reason.INVALID_ARGUMENT,
-            "PTX is not preprocessed, so defines and headers would have no effect. Leave them out.",
-        )
     module = read(source.code)
     if not (kernels := describe(module)):
         raise compile_failed("", "The program has no kernel. Define one with .entry.")

@@ -22,8 +22,6 @@ def version(device: DeviceInfo) -> str:
 
 
 def translate(source: Source, device: DeviceInfo) -> Translation:
-    if source.defines or source.headers:
-        raise compile_failed("", "SPIR-V is compiled already, so it takes no defines or headers.")
     return describe(source.code)
 
 
