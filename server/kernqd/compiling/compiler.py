@@ -94,7 +94,7 @@ class Compiler:
     async def translate(
         self, user: User, key: str, source: Source, device: DeviceInfo
     ) -> tuple[Translated, bool]:
-        """Return the program in the device's form, and whether that took no compile."""
+        """Return the program in its language's form, and whether that took no compile."""
         return await self._share(user, key, Translate(source, device), Translated, "the program")
 
     async def build(self, user: User, key: str, request: Build, subject: str) -> Built:

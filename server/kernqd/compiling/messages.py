@@ -1,4 +1,4 @@
-"""What the daemon and a compiler process say to each other. The last two are also cached."""
+"""What the daemon and a compiler process say to each other. Its products are also cached."""
 
 from __future__ import annotations
 

@@ -38,7 +38,7 @@ class Source(Struct, frozen=True):
 
 
 class Translation(Struct, frozen=True):
-    """A program in the device's intermediate form."""
+    """A program in its language's intermediate form, which may not be the device's."""
 
     code: bytes
     kernels: tuple[Signature, ...]

@@ -1,1 +1,1 @@
-"""Device back ends, one module each. Only child processes import them."""
+"""Device back ends, one package each. Only child processes import them."""

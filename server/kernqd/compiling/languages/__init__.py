@@ -14,7 +14,7 @@ NAMES = ("opencl", "sycl", "python", "cuda", "spirv", "ptx")
 
 
 class Language(Protocol):
-    """What each front end's module offers."""
+    """What each front end's module offers. It may add a `warm_up()`, which no cap counts."""
 
     FORM: Form
     """What `translate` yields. SPIR-V reaches NVIDIA GPUs through `retarget`."""
