@@ -12,6 +12,8 @@ from kernqd.workers.heap import Allocation, Heap
 from kernqd.workers.launching import Launching, LoadedKernel, Meter
 from kernqd.workers.messages import Finished, Inline, Open, Start
 
+_STALE_SECONDS = 0.001  # After a launch this long, what `go_on` said at its start is old news.
+
 
 class Run:
     def __init__(self, start: Start, heap: Heap, config: Open) -> None:
@@ -83,19 +85,24 @@ class Run:
         """
         steps, launch = self._start.steps, self._brief.bind(step)
         while True:
-            running, began = step, perf_counter()
+            running, began, ready = step, perf_counter(), False
             piece = launch.start((0, 0, 0), step.geometry.groups, None)
             following = steps[self._step + 1] if self._step + 1 < len(steps) else None
             try:
                 going = following is None or go_on()
-                if not (going and following and self._brief.takes(following)):
-                    return going
-                step, launch = following, self._brief.bind(following)
+                if going and following and self._brief.takes(following):
+                    step, launch, ready = following, self._brief.bind(following), True
             finally:
                 piece.wait()
-                self._brief.note(running, self._meter.slice_ended(began))
+                seconds = self._meter.slice_ended(began)
+                self._brief.note(running, seconds)
                 self._step += 1
                 at_step(self._step)
+            # One group can take seconds, and the watchdog must not add those to the next step's.
+            if following and seconds > _STALE_SECONDS:
+                going = go_on() and going
+            if not (going and ready):
+                return going
 
     def _begin(self, step: Step) -> Launching | Filling:
         if isinstance(step, Launch):
