@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import copy
 import difflib
 import threading
 import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from kernq._arguments import Size, shape_and_dtype, sizes
@@ -17,7 +15,7 @@ from kernq._buffer import Allocation, Buffer
 from kernq._instances import python_instance
 from kernq._protocol import decode_error
 from kernq._records import Limits, Parameter, Report, from_message
-from kernq._steps import Launch, geometry, in_order
+from kernq._steps import Launch, captured, geometry, in_order
 from kernq.errors import Error, Reason, invalid
 from kernq.v1 import program_pb2
 from kernq.v1.buffer_pb2 import CreateBufferRequest
@@ -27,7 +25,7 @@ if TYPE_CHECKING:
     from kernq._job import Job
 
 _PASSING = ("unknown", "value", "global", "local")
-_MUTABLE = (np.void, np.ndarray, list)
+_FIXED = frozenset({int, float, Buffer})  # Most arguments are, and need no second look.
 
 
 class Program:
@@ -189,7 +187,7 @@ class Kernel:
             )
         client = self.program._client
         request = program_pb2.DescribeKernelRequest(
-            program_id=self._program_id(), client_id=client._link.ensure_open(), kernel=self.name
+            program_id=self.program._id(), client_id=client._link.ensure_open(), kernel=self.name
         )
         return from_message(Limits, client._call("DescribeKernel", request, request.client_id))
 
@@ -198,16 +196,12 @@ class Kernel:
         return f"<Kernel {self.name}({declared})>"
 
     def _captured(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        """Copy what goes by value: a loop may well change one record for each of its steps."""
-        for position, value in enumerate(args):
-            if isinstance(value, _MUTABLE) and position < len(self.parameters):
-                by_value = self.parameters[position].passing == "value"
-                if by_value or isinstance(value, np.void):
-                    args = (*args[:position], copy.deepcopy(value), *args[position + 1 :])
-        return args
-
-    def _program_id(self) -> str:
-        return self.program._id()
+        if _FIXED.issuperset(map(type, args)):
+            return args
+        by_value = {
+            n for n, parameter in enumerate(self.parameters) if parameter.passing == "value"
+        }
+        return tuple([captured(value, n in by_value) for n, value in enumerate(args)])
 
     def _for(self, step: Launch, client: Client) -> Kernel:
         """Return the kernel that really runs this step."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -63,7 +64,7 @@ class RequestWriter:
 
     def _launch(self, step: Launch, into: job_pb2.Launch) -> None:
         kernel = step.kernel._for(step, self._client)
-        into.program_id, into.kernel = kernel._program_id(), kernel.name
+        into.program_id, into.kernel = kernel.program._id(), kernel.name
         into.global_size.extend(step.global_size)
         if step.local_size:
             into.local_size.extend(step.local_size)
@@ -127,7 +128,7 @@ class RequestWriter:
                     argument=name,
                 )
             if directed and row is inner:
-                row = type(value)(row, tiled=value.tiled)
+                row = replace(value, array=row)
             self._region(
                 row, into.rows.add(), f"{name}[{number}]", f"{subject}, row {number},", True
             )

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import array
+import copy
 from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from kernq._arguments import Size, sizes
+import numpy as np
+
+from kernq._arguments import Directed, Size, sizes
 from kernq.errors import Error, Reason, invalid
 
 if TYPE_CHECKING:
@@ -37,6 +41,9 @@ class Fill:
     target: Any
     value: Any
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "value", captured(self.value, by_value=True))
+
 
 @dataclass(frozen=True, eq=False)
 class Copy:
@@ -48,6 +55,22 @@ class Copy:
 
 
 Step = Launch | Fill | Copy
+
+
+def captured(value: Any, by_value: bool) -> Any:
+    """Copy what goes by value, and the lists of tables: a loop may change them for each step."""
+    if isinstance(value, np.void) or (
+        by_value and isinstance(value, np.ndarray | array.array | bytearray)
+    ):
+        return copy.deepcopy(value)
+    if isinstance(value, list):
+        return value.copy()
+    if (
+        isinstance(value, Directed)
+        and (inner := captured(value.array, by_value)) is not value.array
+    ):
+        return replace(value, array=inner)
+    return value
 
 
 def geometry(

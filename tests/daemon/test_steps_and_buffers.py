@@ -76,6 +76,43 @@ def test_views_that_overlap_across_steps_are_refused(gpu, common):
     assert "would not see" in failure("INVALID_ARGUMENT", gpu.run, steps).message
 
 
+@pytest.mark.parametrize("wrap", [lambda rows: rows, kernq.InOut])
+def test_a_step_keeps_its_table_as_it_was(gpu, wrap):
+    source = "KERNEL pass(GLOBAL int *GLOBAL *rows) { rows[1][0] = rows[0][0] + 1; }"
+    kernel = portable.compile(gpu, source)["pass"]
+    a, b = rows = [np.zeros(1, np.int32), np.zeros(1, np.int32)]
+    steps = []
+    for _ in range(4):
+        steps.append(kernel.step(wrap(rows), global_size=1))
+        rows.reverse()
+    gpu.run(steps)
+    assert (a[0], b[0]) == (4, 3)
+
+
+def test_a_step_keeps_its_value_as_it_was(gpu, common):
+    buffer, value, steps = gpu.zeros(3, np.int32), np.zeros((), np.int32), []
+    for row in range(3):
+        value[...] = row + 1
+        steps.append(kernq.Fill(buffer[row], value))
+        steps.append(common["add"].step(buffer[row:], kernq.In(value), global_size=1))
+    gpu.run(steps)
+    assert buffer.read().tolist() == [2, 4, 6]
+    failure("INVALID_ARGUMENT", common["add"].run, buffer, [buffer], global_size=1)
+
+
+def test_a_tiled_table_passes_its_halo_to_its_rows(gpu):
+    source = """KERNEL next(GLOBAL int *GLOBAL *from, GLOBAL int *to) {
+        size_t i = get_global_id(0);
+        to[i] = from[0][min(i + 1, get_global_size(0) - 1)];
+    }"""
+    data, out = np.arange(64, dtype=np.int32), np.zeros(64, np.int32)
+    table = kernq.In([data], tiled=True, halo=1)
+    job = portable.compile(gpu, source)["next"].submit(table, out, global_size=64)
+    job.result()
+    assert out.tolist() == [*range(1, 64), 63]
+    assert job._follower.delivery._arrays[0].halo == 1
+
+
 def test_progress_and_cancel_cover_the_whole_list(gpu, common):
     step = common["endure"].step(gpu.zeros(1, np.uint32), global_size=64 * 8, local_size=64)
     job = gpu.submit([step] * 50_000)
