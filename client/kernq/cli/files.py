@@ -71,6 +71,8 @@ def save(outputs: Sequence[Output]) -> None:
                 with contextlib.suppress(FileNotFoundError):
                     shutil.copymode(target, draft)
                 np.save(file, output.array, allow_pickle=False)
+                file.flush()
+                os.fsync(file.fileno())  # It may replace the only copy of an input.
         for target, draft in drafts.items():
             draft.replace(target)
     except OSError as error:
