@@ -115,7 +115,10 @@ class Client:
     def submit(
         self, steps: Iterable[Step], *, time_limit: float | None = None, detach: bool = False
     ) -> Job:
-        """Like `run`, but return once the job is queued. Untiled inputs may then be changed."""
+        """Like `run`, but return once the job is queued.
+
+        An input may then be changed, unless it is tiled or will be written back.
+        """
         job, needs_upload = self._start(steps, time_limit, quiet=False, detach=bool(detach))
         job._await_acceptance(needs_upload)
         return job

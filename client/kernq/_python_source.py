@@ -22,7 +22,7 @@ from typing import Any
 
 import numpy as np
 
-from kernq.errors import Error, Reason
+from kernq.errors import invalid
 
 _AVAILABLE = {"numpy", "numba", "numba_dpex", "dpnp", *sys.stdlib_module_names}
 _CUSTOMARY = {
@@ -56,7 +56,7 @@ def module_text(function: object) -> str:
     """Return a module whose one kernel has the function's name, or raise `INVALID_ARGUMENT`."""
     plain = _unwrapped(function)
     if not isinstance(plain, FunctionType):
-        raise _invalid(f"A Python kernel is a function or a module's text, and got {function!r}.")
+        raise invalid(f"A Python kernel is a function or a module's text, and got {function!r}.")
     writer = _Writer()
     kernel = f"{plain.__name__} = _dpex.kernel({writer.define(plain)}.py_func)"
     return "\n".join([_PROLOGUE, *writer.definitions, *writer.bindings, kernel, ""])
@@ -88,7 +88,7 @@ class _Writer:
                 value = self._value(source.values[name], subject, source.attributes)
                 self.bindings.append(f"{namespace}[{name!r}] = {value}")
             elif not hasattr(builtins, name):
-                raise _invalid(f"{function.__name__} uses '{name}', which is not defined.")
+                raise invalid(f"{function.__name__} uses '{name}', which is not defined.")
         return own
 
     def _value(self, value: Any, subject: str, attributes: set[str]) -> str:
@@ -122,7 +122,7 @@ class _Writer:
                     for name in sorted(attributes & set(dir(value)))
                 )
                 return f"_module({value.__name__!r}{members})"
-        raise _invalid(
+        raise invalid(
             f"{subject} is of type {type(value).__name__}, which cannot be sent with a kernel.\n"
             "A kernel can use numbers, tuples, functions and modules from outside itself. "
             "Pass any other data as an argument."
@@ -137,7 +137,7 @@ class _Source:
         self._module_lines, self._node = _locate(function)
         node = self._node
         if node.args.defaults or node.args.kwonlyargs or node.args.vararg or node.args.kwarg:
-            raise _invalid(f"{name} must have plain positional parameters, with no defaults.")
+            raise invalid(f"{name} must have plain positional parameters, with no defaults.")
         self._imports = [n for n in ast.walk(node) if isinstance(n, ast.Import | ast.ImportFrom)]
         self.attributes = {n.attr for n in ast.walk(node) if isinstance(n, ast.Attribute)}
         self.values = dict(function.__globals__)
@@ -180,14 +180,14 @@ class _Source:
         try:
             scopes = symtable.symtable(block + self.text, "kernel", "exec").get_children()
         except SyntaxError as error:
-            raise _invalid(f"{self._name} cannot stand by itself: {error.msg}.") from None
+            raise invalid(f"{self._name} cannot stand by itself: {error.msg}.") from None
         return sorted({name for scope in scopes for name in within(scope)})
 
     def import_of(self, name: str) -> str | None:
         """Return an import for a name, if the daemon must run one that the caller has not."""
         if statement := _binding(name, self._imports):
             if not _is_available(statement.split()[1]):
-                raise _invalid(
+                raise invalid(
                     f"{self._name} runs `{statement}`, and the daemon lacks that module.\n"
                     "Import it outside the function, and what the kernel uses of it is sent along."
                 )
@@ -204,7 +204,7 @@ class _Source:
 def _locate(function: FunctionType) -> tuple[list[str], ast.FunctionDef]:
     code = function.__code__
     if code.co_name == "<lambda>":
-        raise _invalid("A kernel and its helpers cannot be lambdas. Write each with def.")
+        raise invalid("A kernel and its helpers cannot be lambdas. Write each with def.")
     with contextlib.suppress(OSError, SyntaxError):
         lines = inspect.findsource(code)[0]
         for node in ast.walk(ast.parse("".join(lines))):
@@ -212,7 +212,7 @@ def _locate(function: FunctionType) -> tuple[list[str], ast.FunctionDef]:
                 first = min([node.lineno, *(each.lineno for each in node.decorator_list)])
                 if first == code.co_firstlineno:
                     return lines, node
-    raise _invalid(
+    raise invalid(
         f"The source of {function.__name__} cannot be found: it was typed at a prompt, made by "
         "exec, or its file has changed.\nPut it in a file or a notebook, or send a module's text."
     )
@@ -260,7 +260,3 @@ def _is_available(module: str) -> bool:
 def _unwrapped(value: Any) -> Any:
     """A caller who does have numba-dpex may have decorated the function."""
     return value if isinstance(value, ModuleType) else getattr(value, "py_func", value)
-
-
-def _invalid(message: str) -> Error:
-    return Error(Reason.INVALID_ARGUMENT, message)

@@ -1,1 +1,1 @@
-"""What an admin relies on: systemd's notices, the self-test, upkeep, metrics and the doctor."""
+"""What an admin relies on: the search for devices, the self-test, systemd's notices and metrics."""

@@ -43,7 +43,7 @@ def _malformed(what: str) -> Error:
 
 def checked_id(id: str) -> str:
     if not _ID.fullmatch(id):
-        raise _malformed("an id is a letter or a digit, then up to 63 more, or dots or dashes")
+        raise _malformed("an id has 1 to 64 letters, digits, _ . or -, and no . or - first")
     return id
 
 
