@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -67,16 +67,17 @@ class Delivery:
             else:
                 result = np.empty(tuple(array.layout.shape), _dtype(array))
                 self._mover.read(self._span(client_id, part), HostArray(result, array.name).put)
-            results[array.name if array.name not in results else f"{array.name}.{part.array}"] = (
-                result
-            )
+            results[_free_name(array.name, part.array, results)] = result
         return results
 
     def shut(self, error: Error) -> Error:
         """Write nothing more, and have the error say what has been written."""
         with self._writing:
             self._shut = True
-        written = {array.name: _rows(array) for array in self._arrays if array.written}
+        written: dict[str, list[list[int]]] = {}
+        for array in self._arrays:
+            if array.written:
+                written[_free_name(array.name, array.index, written)] = _rows(array)
         if not written:
             return error
         listed = "; ".join(
@@ -107,6 +108,11 @@ class Delivery:
 
     def _span(self, client_id: str, part: job_pb2.Part) -> Span:
         return Span(client_id, part.buffer_id, part.buffer_offset, part.size, not self._detached)
+
+
+def _free_name(name: str, index: int, taken: Container[str]) -> str:
+    """Different steps may have different arrays under one parameter's name."""
+    return f"{name}.{index}" if name in taken else name
 
 
 def _rows(array: JobArray) -> list[list[int]]:

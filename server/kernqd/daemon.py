@@ -17,7 +17,7 @@ from kernqd.children.confiner import Confiner
 from kernqd.compiling.compiler import Compiler
 from kernqd.jobs.clients import Clients
 from kernqd.jobs.registry import Jobs
-from kernqd.operations import systemd
+from kernqd.operations import allocator, systemd
 from kernqd.operations.discovery import find_devices
 from kernqd.operations.selftest import self_test
 from kernqd.rpc.gate import Gate
@@ -135,6 +135,8 @@ class Daemon:
                 client.reclaim(settings.buffer_seconds)
             for device in self._devices:
                 device.retire_idle(settings.idle_seconds)
+            if not (jobs.unfinished or any(self._clients)):
+                allocator.give_back()
             jobs.note_running()
             jobs.results.expire(time.time() - settings.result_seconds)
             if time.monotonic() - forgotten > _FORGET_SECONDS and (

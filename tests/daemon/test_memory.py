@@ -171,7 +171,7 @@ def test_tiles_of_any_size_and_any_mapping(daemon, gpu, program, common, seed):
     np.testing.assert_array_equal(flat, 2 * (1 + blurred(image, reach)))
 
 
-def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, program):
+def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, program):
     daemon.reload(device_memory="64KiB")
     data = np.zeros(200_000, np.int32)
     tiled = kernq.Out(data, tiled=True)
@@ -180,6 +180,14 @@ def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, program):
     assert start == 0 < stop <= 150_000
     np.testing.assert_array_equal(data, np.arange(len(data)) < stop)
     assert "only its own rows" in error.message
+
+    first, second = np.zeros((2, 200_000), np.int32)
+    steps = [
+        program["stray"].step(kernq.Out(array, tiled=True), at, global_size=len(array))
+        for array, at in [(first, len(first)), (second, 150_000)]
+    ]
+    written = failure("OUT_OF_BOUNDS", gpu.run, steps).details["written"]
+    assert (written["data"], written["data.1"]) == ([[0, len(first)]], [[start, stop]])
 
 
 def test_tiles_that_cannot_work_are_refused(daemon, common):

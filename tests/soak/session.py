@@ -84,7 +84,10 @@ class Session:
         if self.random.random() < chance:
             time.sleep(self.random.choice([0, 0.001, 0.005, 0.03]))
             self.will_cancel(job)
-            job.cancel() if self.random.random() < 0.7 else self.gpu.cancel(job.id)
+            try:
+                job.cancel() if self.random.random() < 0.7 else self.gpu.cancel(job.id)
+            except kernq.Error as error:  # The call has failed, which says nothing of the job.
+                self._judge(error)
 
     def will_cancel(self, job):
         self._cancelled.add(job.id)

@@ -74,7 +74,7 @@ def test_an_array_of_bfloat16_is_taken_only_as_its_bits():
     for parameter in kernels(source)["k"].parameters:
         assert array_mismatch(Layout("u", 2, (8,)), parameter.type) is None
         assert array_mismatch(Layout("f", 2, (8,)), parameter.type)
-        assert array_mismatch(Layout("f", 4, (8,)), parameter.type)
+        assert "np.uint16" in array_mismatch(Layout("f", 4, (8,)), parameter.type)
 
 
 def test_kernels_go_by_the_names_that_their_authors_use():

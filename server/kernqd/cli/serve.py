@@ -4,16 +4,14 @@ from __future__ import annotations
 
 import argparse
 import asyncio
-import ctypes
 import json
 import os
 
 from kernq.errors import Error, Reason
 from kernqd.cli.flags import Commands, add_config, given_settings
 from kernqd.logs import configure_logging
+from kernqd.operations import allocator
 from kernqd.settings import SettingsError, load_settings
-
-_M_ARENA_MAX = -8
 
 
 def add_to(commands: Commands) -> None:
@@ -26,7 +24,7 @@ def add_to(commands: Commands) -> None:
 
 
 def _serve(options: argparse.Namespace) -> None:
-    _share_heaps()
+    allocator.share_heaps()  # before any thread starts
     from kernqd.daemon import Daemon
 
     given, lifeline = given_settings(options), options.lifeline
@@ -48,9 +46,3 @@ def _serve(options: argparse.Namespace) -> None:
     except Error as error:
         tell(reason=error.reason, message=error.message)
         raise
-
-
-def _share_heaps() -> None:
-    """glibc would give each of gRPC's many threads a heap, and each would keep freed chunks."""
-    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(_M_ARENA_MAX, 2)

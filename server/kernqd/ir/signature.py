@@ -40,8 +40,7 @@ class Measure(StrEnum):
     COUNT = "count"  # of elements
     ITEM_SIZE = "item_size"
     EXTENT = "extent"  # of one axis
-    STRIDE = "stride"  # of one axis, in elements
-    BYTE_STRIDE = "byte_stride"
+    BYTE_STRIDE = "byte_stride"  # of one axis
 
 
 class Derived(Struct, frozen=True):

@@ -1,1 +1,1 @@
-"""What an admin relies on: the search for devices, the self-test, systemd's notices and metrics."""
+"""What an admin relies on: finding and testing devices, systemd, metrics and steady memory."""

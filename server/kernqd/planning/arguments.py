@@ -141,8 +141,7 @@ def _measure(derived: Derived, argument: Argument) -> int:
         raise _MismatchError(f"the shape {layout.shape}", "The kernel was built for more axes.")
     if derived.measure is Measure.EXTENT:
         return layout.shape[derived.axis]
-    stride = math.prod(layout.shape[derived.axis + 1 :])
-    return stride * (layout.item_size if derived.measure is Measure.BYTE_STRIDE else 1)
+    return math.prod(layout.shape[derived.axis + 1 :]) * layout.item_size
 
 
 def _pack_number(number: int | float, type: DataType) -> bytes:

@@ -26,7 +26,7 @@ def lane_size(type: DataType) -> int:
 
 def matching_dtype(type: DataType) -> str | None:
     """Name the NumPy type of one lane, if there is one."""
-    letters = _LETTERS.get(type.kind)
+    letters = "u" if "bfloat16" in type.name else _LETTERS.get(type.kind)
     return Layout(letters[0], lane_size(type), ()).dtype if letters else None
 
 
