@@ -187,7 +187,7 @@ def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, progr
         for array, at in [(first, len(first)), (second, 150_000)]
     ]
     written = failure("OUT_OF_BOUNDS", gpu.run, steps).details["written"]
-    assert (written["data"], written["data.1"]) == ([[0, len(first)]], [[start, stop]])
+    assert written == {"data": [[0, len(first)]], "data.1": [[0, second.sum()]]}
 
 
 def test_tiles_that_cannot_work_are_refused(daemon, common):
