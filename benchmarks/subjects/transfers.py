@@ -74,7 +74,7 @@ def _rates(bench, far, near, size):
         with bench.attempt("Arrow Flight"):
             moves |= _flights(stack, f"{bench.scratch}/flight", data)
         contenders = {name: partial(rate, move) for name, move in moves.items()}
-        rates = interleave(contenders, bench.pick(sycl=3, cuda=2, quick=1))
+        rates = interleave(contenders, bench.pick(sycl=7, cuda=2, quick=1))
     ours = f"{show_size(size)} up and down, over TCP", "GB/s", rates["tcp"]
     bench.record(*ours, "a bare grpcio stream", rates["grpc"], at_least=0.85)
     bench.record(*ours, "Arrow Flight", rates.get("flight tcp"))
