@@ -12,7 +12,6 @@ import pytest
 from kernq._python_source import module_text
 from kernq.errors import Error
 from kernqd.compiling.languages import python
-from kernqd.ir import spirv
 from tests.support import conformance
 from tests.support.conformance import Scratch
 from tests.support.front_ends import bench_for, check_case, launch, python_instance
@@ -65,7 +64,7 @@ def test_a_module_lists_its_kernels_and_not_its_helpers(bench):
     assert [parameter.name for parameter in kernels["flip"].parameters] == ["x", "tile"]
     assert all(kernel.generic and kernel.slowest_first for kernel in kernels.values())
     assert translation.log == "imported\n"
-    assert not spirv.has_state(translation.code)
+    assert translation.code == b""  # Nothing is built until a launch gives the types.
 
 
 def test_arrays_know_their_shape_and_strides(run):
