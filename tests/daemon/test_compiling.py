@@ -153,9 +153,9 @@ def test_languages_that_are_unknown_or_not_here(gpu):
 def test_a_file_brings_its_includes_whatever_its_encoding(gpu, tmp_path):
     cuda = portable.language_of(gpu) == "cuda"
     files = {
-        "shared/value.h": "#pragma once\n#define OUTER 100",
-        "src/value.h": '// caf\xe9\n#include "../shared/value.h"\n#include "deep/value.h"',
-        "src/deep/value.h": '#include "../../shared/value.h"\n#define INNER 23',
+        "common/value.h": "#pragma once\n#define OUTER 100",
+        "src/value.h": '// caf\xe9\n#include "../common/value.h"\n#include "deep/value.h"',
+        "src/deep/value.h": '#include "../../common/value.h"\n#define INNER 23',
     }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
