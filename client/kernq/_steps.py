@@ -63,6 +63,9 @@ def captured(value: Any, by_value: bool) -> Any:
         by_value and isinstance(value, np.ndarray | array.array | bytearray)
     ):
         return copy.deepcopy(value)
+    if by_value and isinstance(value, list | tuple):
+        items = [captured(item, by_value) for item in value]
+        return tuple(items) if isinstance(value, tuple) else items  # To NumPy a tuple is a record.
     if isinstance(value, list):
         return value.copy()
     if (

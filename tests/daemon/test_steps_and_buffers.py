@@ -100,6 +100,23 @@ def test_a_step_keeps_its_value_as_it_was(gpu, common):
     failure("INVALID_ARGUMENT", common["add"].run, buffer, [buffer], global_size=1)
 
 
+def test_a_step_keeps_a_nested_list_as_it_was(gpu):
+    source = "KERNEL add(GLOBAL int *out, int4 v) { *out += v.x + v.y + v.z + v.w; }"
+    add, out = portable.compile(gpu, source)["add"], np.zeros(1, np.int32)
+    matrix, steps = [[0, 0], [0, 0]], []
+    for value in (1, 10, 100):
+        matrix[1][0] = value
+        steps.append(add.step(out, matrix, global_size=1))
+    gpu.run(steps)
+    assert out[0] == 111
+
+
+def test_a_fill_takes_a_tuple_for_a_record(gpu):
+    buffer = gpu.zeros(2, [("id", "i4"), ("mass", "f4")])
+    gpu.run([kernq.Fill(buffer, (7, 0.5))])
+    assert buffer.read().tolist() == [(7, 0.5)] * 2
+
+
 def test_a_tiled_table_passes_its_halo_to_its_rows(gpu):
     source = """KERNEL next(GLOBAL int *GLOBAL *from, GLOBAL int *to) {
         size_t i = get_global_id(0);
