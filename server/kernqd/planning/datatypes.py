@@ -26,7 +26,7 @@ def lane_size(type: DataType) -> int:
 
 def matching_dtype(type: DataType) -> str | None:
     """Name the NumPy type of one lane, if there is one."""
-    letters = "u" if "bfloat16" in type.name else _LETTERS.get(type.kind)
+    letters = _letters(type)
     return Layout(letters[0], lane_size(type), ()).dtype if letters else None
 
 
@@ -66,14 +66,17 @@ def array_mismatch(layout: Layout, type: DataType) -> str | None:
 
 
 def _lanes_match(layout: Layout, type: DataType) -> bool:
-    size, letters = lane_size(type), _LETTERS[type.kind]
+    size = lane_size(type)
     if layout.kind == "c":
         return type.kind is Kind.FLOAT and layout.item_size == 2 * size
     if size == 1 and layout.item_size == 1:
         return type.kind is not Kind.FLOAT  # Plain `char` stands for any byte.
-    if "bfloat16" in type.name:
-        return layout.kind == "u" and layout.item_size == 2  # NumPy has only its bits.
-    return layout.kind in letters and layout.item_size == size
+    return layout.kind in _letters(type) and layout.item_size == size
+
+
+def _letters(type: DataType) -> str:
+    """NumPy's kinds that can hold a lane. Of a bfloat16 it has only the bits."""
+    return "u" if "bfloat16" in type.name else _LETTERS.get(type.kind, "")
 
 
 def _record_mismatch(layout: Layout, type: DataType) -> str | None:
