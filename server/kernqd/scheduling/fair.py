@@ -56,11 +56,6 @@ class _User:
     def wants(self) -> bool:
         return bool(self.waiting) and not self.holds
 
-    def set_job_clock(self) -> None:
-        """A new job starts level with the one that is furthest behind."""
-        if self.running:
-            self.job_clock = min([self.running.clock, *[other.clock for other in self.waiting]])
-
 
 class Decision(NamedTuple):
     grant: list[Ticket]
@@ -86,7 +81,6 @@ class FairShare:
         user.weight = weight
         if not user.waiting and not user.running:
             self._arrive(user, now)
-        user.set_job_clock()
         ticket.clock = max(ticket.clock, user.job_clock)
         user.waiting.append(ticket)
 
@@ -98,7 +92,6 @@ class FairShare:
         self.advance(now)
         user = self._users[ticket.user]
         if user.running is ticket:
-            user.set_job_clock()
             self._refund(user, ticket, now - ticket.since, used)
             user.running, user.left, ticket.recalled = None, now, None
             user.expected_until = now + min(now - ticket.since, _ANTICIPATION)
@@ -129,6 +122,7 @@ class FairShare:
             user.clock += share / user.weight
             ticket.charged += share
             ticket.clock += share
+            user.job_clock = min([ticket.clock, *(other.clock for other in user.waiting)])
         clocks = [user.clock for user in self._present if user.running or user.wants]
         self._floor = max(self._floor, min(clocks, default=self._floor))
 
