@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import portable
+from tests.support import portable, prebuilt
 from tests.support.daemon import Daemon
 
 
@@ -32,6 +32,8 @@ def launcher(tmp_path_factory):
 
     @contextlib.contextmanager
     def launch(backend=None, **settings):
+        if prebuilt.wanted_by_daemons(backend):
+            settings.setdefault("program", ["-m", "tests.support.prebuilt_daemon"])
         backend = backend or next(name for name in ("sycl", "cuda") if not _absent(name))
         folder = tempfile.mkdtemp(prefix="kq-")  # A socket's path must be short.
         daemon = Daemon(folder, **{"cache_dir": cache, "devices": f"{backend}:0"} | settings)

@@ -6,10 +6,7 @@ import numpy as np
 import pytest
 
 import kernq
-from kernqd import toolchains
-from tests.support import conformance, portable, prebuilt
-
-LANGUAGES = ["opencl", "sycl", "python", "cuda", "spirv"]
+from tests.support import conformance, languages, portable, prebuilt
 
 
 @pytest.fixture(scope="module")
@@ -27,11 +24,7 @@ def cramped(launcher, backend):
 
 
 def run(gpu, language, name, **options):
-    (device,) = gpu.devices()
-    if language == "python" and device.id.startswith("sycl"):
-        assert toolchains.locate("python", toolchains.default_folder()), "run make setup"
-    elif language not in device.languages:
-        pytest.skip(device.missing_languages[language])
+    languages.require(gpu, language)
     case = conformance.CASES[name]()
     scratch = [a for a in case.arguments if isinstance(a, conformance.Scratch)]
     arguments = case.arguments[: len(case.arguments) - len(scratch)]
@@ -39,10 +32,9 @@ def run(gpu, language, name, **options):
         options["shared_bytes"] = sum(4 * local.count for local in scratch)
     else:
         arguments += [kernq.Local(local.count, local.dtype) for local in scratch]
-    order = slice(None, None, -1 if language in ("sycl", "python") else 1)
-    sizes = {"global_size": case.global_size[order]}
+    sizes = {"global_size": languages.ordered(language, *case.global_size)}
     if case.local_size:
-        sizes["local_size"] = case.local_size[order]
+        sizes["local_size"] = languages.ordered(language, *case.local_size)
     if language == "spirv":
         source = prebuilt.spirv_of("opencl", conformance.source("opencl")).code
     else:
@@ -57,7 +49,7 @@ def run(gpu, language, name, **options):
 
 
 @pytest.mark.parametrize("name", conformance.CASES)
-@pytest.mark.parametrize("language", LANGUAGES)
+@pytest.mark.parametrize("language", [*languages.ALL, "spirv"])
 class TestConformance:
     def test_whole(self, fine, language, name):
         report, _ = run(fine, language, name, split=False)

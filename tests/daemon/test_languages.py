@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import kernq
-from tests.support import portable
+from tests.support import languages, portable
 from tests.support.daemon import failure
 from tests.support.portable import churned, rounds_for
 
@@ -16,8 +16,7 @@ namespace ext = sycl::ext::oneapi;
 
 
 def needing(gpu, language):
-    if why := gpu.devices()[0].missing_languages.get(language):
-        pytest.skip(why)
+    languages.require(gpu, language)
     return lambda source, **options: gpu.compile(source, language=language, **options)
 
 

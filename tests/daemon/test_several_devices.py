@@ -26,7 +26,7 @@ sys.exit(cli.run(sys.argv[1:]))
 
 @pytest.fixture
 def twins(new_daemon, backend):
-    return new_daemon(backend).start(program=["-c", TWINS])
+    return new_daemon(backend, program=["-c", TWINS]).start()
 
 
 def test_a_job_names_a_device_or_takes_the_least_busy_and_follows_its_buffers(twins, backend):

@@ -48,7 +48,8 @@ def failure(reason, call, *args, **keywords):
 class Daemon:
     """It listens on a Unix socket, `address`, and on a loopback port, `tcp`."""
 
-    def __init__(self, folder, env=None, **settings):
+    def __init__(self, folder, env=None, program=("-m", "kernqd"), **settings):
+        self.program = program
         self.folder, self.state = Path(folder), Path(folder, "state")
         self.address = f"unix:{folder}/socket"
         self.config = self.folder / "kernqd.toml"
@@ -62,10 +63,11 @@ class Daemon:
         lines = [f"{k} = {json.dumps(v, default=str)}\n" for k, v in self.settings.items()]
         self.config.write_text("".join(lines))
 
-    def start(self, program=("-m", "kernqd")):
-        command = [sys.executable, *program, "serve", "--config", self.config]
+    def start(self):
+        command = [sys.executable, *self.program, "serve", "--config", self.config]
         with (self.folder / "log").open("wb") as log:
-            self._process = subprocess.Popen(command, env=environment(**self._env), stderr=log)
+            env = environment(**self._env)
+            self._process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=log)
         eventually(lambda: self.events("ready") or self._process.poll() is not None, 150)
         assert self._process.poll() is None, self.log()
         self.ready = self.events("ready")[0]

@@ -20,14 +20,32 @@ FOLDER = Path(__file__).parents[2] / ".prebuilt"
 _made_in_this_run = set()
 
 
+def prebuilding():
+    return bool(os.environ.get("PREBUILD"))
+
+
 def only_when_prebuilding():
-    if not os.environ.get("PREBUILD"):
+    if not prebuilding():
         pytest.skip("slow to compile: set PREBUILD=1")
+
+
+def wanted_by_daemons(backend):
+    """Whether a daemon should fill the folder, or draw on it: see `prebuilt_daemon`."""
+    return prebuilding() or (backend == "cuda" and FOLDER.exists())
+
+
+def path_of(key):
+    return FOLDER / hashlib.sha256(msgspec.msgpack.encode(key)).hexdigest()[:32]
+
+
+def write(path, made):
+    FOLDER.mkdir(exist_ok=True)
+    path.write_bytes(msgspec.msgpack.encode(made))
 
 
 def prebuilt(key, kind, check, make):
     """Return `make()` and store it. If `check()` raises `Error`, return what was stored."""
-    path = FOLDER / hashlib.sha256(msgspec.msgpack.encode(key)).hexdigest()[:32]
+    path = path_of(key)
     if path not in _made_in_this_run:
         try:
             check()
@@ -35,9 +53,7 @@ def prebuilt(key, kind, check, make):
             if not path.exists():
                 pytest.skip(f"not in {FOLDER.name}, and it cannot be made here: {error.message}")
         else:
-            FOLDER.mkdir(exist_ok=True)
-            made = make()
-            path.write_bytes(msgspec.msgpack.encode(made))
+            write(path, made := make())
             _made_in_this_run.add(path)
             return made
     return msgspec.msgpack.decode(path.read_bytes(), type=kind)

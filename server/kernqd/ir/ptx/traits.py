@@ -127,14 +127,15 @@ def _with_loops(body: tuple[Statement, ...]) -> Iterator[tuple[Instruction, bool
 
 
 def _watches(instruction: Instruction, mentions: Counter[str]) -> bool:
-    if instruction.operation not in ("ld", "atom", "membar", "fence"):
-        return False
     if any(word.startswith((".shared", ".local", ".cta")) for word in instruction.modifiers):
         return False
-    if instruction.operation == "ld":
-        return not _COHERENT_LOAD.isdisjoint(instruction.modifiers)
+    return instruction.operation in ("membar", "fence") or sees_other_threads(instruction, mentions)
+
+
+def sees_other_threads(instruction: Instruction, mentions: Counter[str]) -> bool:
+    """Tell whether it reads what they write meanwhile. `mentions` counts its function's names."""
     if instruction.operation == "atom":  # only if it looks at what it found
         return any(
             mentions[name] > 1 for each in instruction.operands[:1] for name in names_in(each)
         )
-    return True
+    return instruction.operation == "ld" and not _COHERENT_LOAD.isdisjoint(instruction.modifiers)

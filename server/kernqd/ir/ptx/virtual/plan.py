@@ -9,6 +9,7 @@ from typing import NamedTuple
 from kernqd.ir.origins import OUTSIDE, Origins, Reach
 from kernqd.ir.ptx.graph import Graph
 from kernqd.ir.ptx.syntax import Function, Instruction, Label, names_in
+from kernqd.ir.ptx.traits import sees_other_threads
 from kernqd.ir.ptx.virtual import accesses
 from kernqd.ir.ptx.virtual.accesses import Call, Touch
 from kernqd.ir.ptx.virtual.pointers import Name, Pointers, Scope
@@ -19,7 +20,6 @@ _MAX_SHORTCUTS = 6  # each takes six registers
 _WORTH_IN_LOOP = 16
 _WORDS = frozenset({".b64", ".u64", ".s64"})
 _KEEP_NEAR = {"mov": (1,), "cvta": (1,), "add": (1, 2), "sub": (1,), "mad": (3,), "selp": (1, 2)}
-_COHERENT = frozenset({".volatile", ".acquire", ".relaxed", ".cv", ".cg"})
 
 
 class Site(NamedTuple):
@@ -150,9 +150,7 @@ class Plan:
             # A helper may be called in a loop.
             if position not in looped and (function.is_kernel or ".shared" in modifiers):
                 return False
-            if operation == "atom":
-                return any(mentions[name] > 1 for name in names_in(instruction.operands[0]))
-            return operation == "ld" and bool(modifiers & _COHERENT)
+            return sees_other_threads(instruction, mentions)
 
         return {
             position
