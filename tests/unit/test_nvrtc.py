@@ -106,6 +106,35 @@ def test_kernels_go_by_the_names_that_their_authors_use():
     }
 
 
+def test_parameters_keep_their_names_behind_any_macro_for_global():
+    source = r"""
+        #include "marks.h"
+        #define EARLY LATE
+        #define BOUNDED(n) \
+            __global__ void /* a comment with a { */ __launch_bounds__(n)
+        #define LATE __global__ void
+        template <class T> __device__ T helper(T x) { return x; }
+        #define INSTANCE(T) template __global__ void fill<T>(T*);
+        template <class T> BOUNDED(32) fill(T* out) {}
+        INSTANCE(int)
+        template <class T> __device__ T other(T x) { return x; }
+        BOUNDED(64) first(int* a) {}
+        EARLY second(int* b) {}
+        GIVEN third(int* c) {}
+        INCLUDED() fourth(int* d) {}
+    """
+    header = "#define INCLUDED() GIVEN"
+    found = kernels(source, defines={"GIVEN": "__global__ void"}, headers={"marks.h": header})
+    assert {name: [p.name for p in kernel.parameters] for name, kernel in found.items()} == {
+        "fill": [],
+        "fill<int>": ["out"],
+        "first": ["a"],
+        "second": ["b"],
+        "third": ["c"],
+        "fourth": ["d"],
+    }
+
+
 def test_a_kernel_that_cannot_be_named_is_checked_by_size_and_spoils_no_other():
     found = kernels("""
         #define OPEN(name) namespace name {

@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kernqd.compiling.dpcpp import datatypes, declarations
+from kernqd.compiling.source import Source
 
 LOCAL = "class sycl::ext::oneapi::experimental::work_group_memory<{}, class properties<>>"
 
@@ -19,7 +20,8 @@ def test_only_templates_with_the_kernel_property_are_listed():
         KERNEL void plain(int *x) {}
         template <class T> P((single_task_kernel)) void outer(T *x) {}
     """
-    assert declarations.templates_in([header, source]) == ["a::b::inner", "outer"]
+    program = Source("sycl", source.encode(), headers={"marks.h": header})
+    assert declarations.templates_in(program) == ["a::b::inner", "outer"]
 
 
 @pytest.mark.parametrize(
@@ -48,4 +50,4 @@ def test_types(spelling, expected):
 @settings(max_examples=200, derandomize=True, deadline=None)
 @given(st.lists(st.sampled_from([*"{};<>()#\n\\", "template<T>", "namespace n", " void f(", "/*"])))
 def test_any_text_can_be_scanned_and_has_no_kernel_without_the_property(words):
-    assert declarations.templates_in(["".join(words)]) == []
+    assert declarations.templates_in(Source("sycl", "".join(words).encode())) == []

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
+from kernqd.compiling import macros
 from kernqd.compiling.nvrtc.mangling import split_last_group
+from kernqd.compiling.source import Source
 
 _DEFINITION = re.compile(
     r"^// Definition of (?P<symbol>\S+) as a free function kernel$"
@@ -17,9 +19,7 @@ _DEFINITION = re.compile(
 )
 _LAST_WORD = re.compile(r"(?<![:\w])(\w+)$")
 
-_COMMENT = re.compile(r"//[^\n]*|/\*.*?(?:\*/|\Z)", re.DOTALL)
-_MACRO = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)((?:\\\n|[^\n])*)", re.MULTILINE)
-_DIRECTIVE = re.compile(r"^[ \t]*#(?:\\\n|[^\n])*", re.MULTILINE)
+_DIRECTIVE = re.compile(r"^[ \t]*#.*", re.MULTILINE)
 _STATEMENT = re.compile(r"([^{};]*)([{};]|\Z)")
 _NAMESPACE = re.compile(r"\bnamespace\s+([\w:]+)\s*$")
 _TEMPLATE = re.compile(r"\btemplate\s*<\s*[^>\s]")
@@ -68,14 +68,10 @@ def _parameter_names(declarations: str, count: int) -> tuple[str, ...]:
     return tuple(match[1] if (match := _LAST_WORD.search(each)) else "" for each in spelled)
 
 
-def templates_in(texts: Iterable[str]) -> list[str]:
+def templates_in(source: Source) -> list[str]:
     """Name the kernel templates in plain sight. The compiler tells only of their instances."""
-    texts = [_COMMENT.sub(" ", text) for text in texts]
-    marks = {"nd_range_kernel", "single_task_kernel"}
-    for text in texts:
-        for macro, body in _MACRO.findall(text):
-            if marks.intersection(re.findall(r"\w+", body)):
-                marks.add(macro)
+    texts = macros.texts_of(source)
+    marks = macros.standing_for(["nd_range_kernel", "single_task_kernel"], texts)
     found = (name for text in texts for name in _templates(_DIRECTIVE.sub("", text), marks))
     return list(dict.fromkeys(found))
 

@@ -90,7 +90,7 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
     if wrong := [name for name, symbol in instances.items() if symbol not in entries]:
         raise _wrong_instance(wrong[0], "error: it is not a __global__ function with a body")
 
-    outline = declarations.outline_of([source.code.decode(), *source.headers.values()])
+    outline = declarations.outline_of(source)
     candidates = variables.candidates(module, outline.namespaces)
     prober.expect(map(variables.question, candidates))
     signatures = kernels.signatures(module, outline.kernels, instances, prober)

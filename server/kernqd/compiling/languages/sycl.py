@@ -87,7 +87,7 @@ def translate(source: Source, device: DeviceInfo) -> Translation:
     taken = {kernel.name for kernel in found}
     found += (
         Signature(name, symbol="", parameters=(), generic=True, slowest_first=True)
-        for name in declarations.templates_in([*source.headers.values(), text])
+        for name in declarations.templates_in(source)
         if name not in taken
     )
     if not found:

@@ -6,6 +6,9 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
+from kernqd.compiling import macros
+from kernqd.compiling.source import Source
+
 _TOKEN = re.compile(
     r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(\w+|::|\S)""",
     re.DOTALL,
@@ -15,7 +18,6 @@ _QUALIFIERS = re.compile(
 )
 _TYPE_WORDS = re.compile(r"void|bool|char|short|int|long|float|double|(un)?signed|__int128")
 _ATTRIBUTE = re.compile(r"__\w+__")
-_GLOBAL_ALIAS = re.compile(r'^[ \t]*#[ \t]*define[ \t]+(\w+)[ \t][\w \t"]{0,80}__global__', re.M)
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,12 +38,13 @@ def tokens_of(text: str) -> list[str]:
     return [token for token in _TOKEN.findall(text) if token]
 
 
-def outline_of(texts: Iterable[str]) -> Outline:
+def outline_of(source: Source) -> Outline:
     """Find what is defined in plain sight, or behind a macro that stands for `__global__`."""
-    outline, texts = Outline(), list(texts)
-    aliases = {alias for text in texts for alias in _GLOBAL_ALIAS.findall(text)}
+    outline, texts = Outline(), macros.texts_of(source)
+    marks = macros.standing_for(["__global__"], texts)
     for text in texts:
-        _scan(("__global__" if token in aliases else token for token in tokens_of(text)), outline)
+        tokens = tokens_of(macros.without_definitions(text))
+        _scan(("__global__" if token in marks else token for token in tokens), outline)
     return outline
 
 
