@@ -13,6 +13,7 @@ import kernq
 from kernq.cli import app
 from kernq.cli.failures import exit_code
 from kernq.v1 import service_pb2
+from kernqd import intel_runtime
 from tests.support.daemon import ROOT
 
 SCRIPTS = ["README.md", "docs/guide.md"]
@@ -41,6 +42,8 @@ def test_the_python_runs(page, daemon, gpu, monkeypatch, tmp_path):
     assert ".run(" in code
     for language in missing.keys() & re.findall(r'language="(\w+)"', code):
         pytest.skip(missing[language])
+    if "kernq.local(" in code and intel_runtime.lib_folder() is None and "opencl" in code:
+        pytest.skip("a private daemon has no prebuilt OpenCL C")
     monkeypatch.setenv("KERNQ_ADDRESS", daemon.address)
     shared = {name: daemon.settings[name] for name in ("cache_dir", "devices")}
     monkeypatch.setattr(kernq, "local", functools.partial(kernq.local, **shared))

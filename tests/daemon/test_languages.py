@@ -123,6 +123,30 @@ def test_python_functions_from_this_file_with_any_types_and_axes(gpu):
     assert "image[y, x]" in error.message
 
 
+@pytest.mark.parametrize(("name", "good", "bad"), [("pick", 2, 3), ("stride", 1, 0)])
+def test_python_slips_that_would_raise_fail_the_job(gpu, name, good, bad):
+    source = """if True:
+        def choose(at):
+            return (10, 20, 45)[at]
+
+        def pick(item, data):
+            data[item.get_id(0)] = choose(data[item.get_id(0)])
+
+        def stride(item, data):
+            step, data[item.get_id(0)] = data[item.get_id(0)], 0
+            for n in range(0, 10, step):
+                data[item.get_id(0)] += n
+    """
+    kernel, data = needing(gpu, "python")(source)[name], np.full(100, good)
+    kernel.run(data, global_size=100)
+    assert (data == 45).all()
+    data = np.where(np.arange(100) == 37, bad, good)
+    error = failure("OUT_OF_BOUNDS", kernel.run, data, global_size=100, checked=True)
+    assert error.details["work_item"] == [37]
+    assert "Python raises for" in error.message
+    assert "Python raises for" in failure("KERNEL_FAULT", kernel.run, data, global_size=100).message
+
+
 def test_a_daemon_without_the_python_toolchain_names_the_command(new_daemon, tmp_path):
     gpu = new_daemon(toolchain_dir=tmp_path).start().connect()
     error = failure("UNSUPPORTED", gpu.compile, "", language="python")
@@ -155,6 +179,14 @@ def test_cuda_templates_and_variables(gpu):
     )
     compile(source, instances=["scale<float, 2>"])["scale<float, 2>"].run(out, grid=1, block=4)
     assert out.tolist() == [2, 4, 6, 8]
+
+
+def test_cuda_writes_through_a_const_pointer_in_a_helper_come_back(gpu):
+    source = """__device__ __noinline__ void put(const int* p) { *const_cast<int*>(p) = 7; }
+        __global__ void sly(const int* data) { put(data + threadIdx.x); }"""
+    data = np.zeros(4, np.int32)
+    needing(gpu, "cuda")(source)["sly"].run(data, grid=1, block=3)
+    assert data.tolist() == [7, 7, 7, 0]
 
 
 def test_global_variables_last_as_long_as_their_program(gpu):

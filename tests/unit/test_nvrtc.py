@@ -282,11 +282,35 @@ def test_a_texture_refuses_its_own_kernel_only():
     }
 
 
-def test_casting_const_away_makes_a_parameter_writable():
-    (kernel,) = translate("""__global__ void k(const int* index, const float* x) {
-        const_cast<float*>(x)[index[threadIdx.x]] = 1;
-    }""").kernels
-    assert [p.writable for p in kernel.parameters] == [False, True]
+@pytest.mark.parametrize(
+    ("body", "written"),
+    [
+        ("const_cast<float*>(x)[*index] = 1;", True),
+        ("atomicAdd((float*)x + *index, 1);", True),
+        ("put(x + *index);", True),
+        ("*unconst(x + *index) = 1;", True),
+        ("Box box{x, *index}; put_boxed(box);", True),
+        ("void (*f)(const float*) = *index ? put : look; f(x);", True),
+        ("__shared__ const float* s[64]; s[threadIdx.x] = x; __syncthreads(); put(s[9]);", True),
+        ('asm volatile("st.global.u32 [%0], %1;" :: "l"(x), "r"(*index));', True),
+        ("out[*index] = x[*index];", False),
+        ("look(x + *index); put(out);", False),
+        ('printf("%p %f", x, x[*index]);', False),
+        ('asm volatile("prefetch.global.L2 [%0];" :: "l"(x + *index));', False),
+    ],
+)
+def test_casting_const_away_makes_a_parameter_writable(body, written):
+    (kernel,) = translate(f"""
+        #define HELPER __device__ __noinline__
+        struct Box {{ const float* p; int at; }};
+        __device__ float seen;
+        HELPER void put(const float* p) {{ *const_cast<float*>(p) = 1; }}
+        HELPER void look(const float* p) {{ seen = *p; }}
+        HELPER float* unconst(const float* p) {{ return const_cast<float*>(p) + threadIdx.x; }}
+        HELPER void put_boxed(const Box& box) {{ put(box.p + box.at); }}
+        __global__ void k(const int* index, const float* x, float* out) {{ {body} }}
+    """).kernels
+    assert [p.writable for p in kernel.parameters] == [False, written, True]
 
 
 def test_defines_headers_and_options_reach_the_compiler():

@@ -12,6 +12,7 @@ from kernqd.planning import plan, request
 from kernqd.planning.geometry import in_own_order
 
 _LOSS = "Your worker was replaced, so your buffers on this device are lost."
+_RAISED = "what Python raises for, such as a tuple index out of range or a range with a step of 0"
 _FIGURES = ("parameter", "row", "offset", "size", "x", "y", "z")
 
 
@@ -28,9 +29,16 @@ def explain(error: Error, kernel: Signature, step: plan.Launch, asked: request.L
             lines.append("Run it with checked=True, which names the argument and the work-item.")
         else:
             lines.append("Global memory was checked, so look at local and private arrays.")
+        if _is_python(kernel) and not step.virtual:
+            lines.append(f"A Python kernel also fails this way on {_RAISED}.")
     else:
         return error
     return Error(error.reason, "\n".join([*lines, _LOSS]), **details)
+
+
+def _is_python(kernel: Signature) -> bool:
+    """Such a kernel has no pointers of its own, and writes near null in place of raising."""
+    return any(parameter.derived for parameter in kernel.parameters)
 
 
 def _watchdog(kernel: Signature, geometry: plan.Geometry, seconds: object) -> list[str]:
@@ -56,14 +64,17 @@ def _stray(
     parameter, row, offset, size = (raw[name] for name in _FIGURES[:4])
     access = raw.get("access") if raw.get("access") in ("write", "print") else "read"
     item = in_own_order(kernel, (raw["x"], raw["y"], raw["z"]), step.geometry.dimensions)
-    opening = f"Work-item {item[0] if len(item) == 1 else item} of kernel '{kernel.name}' tried to"
-    deed = f"{opening} {access} {counted(size, 'byte')}"
+    culprit = f"Work-item {item[0] if len(item) == 1 else item} of kernel '{kernel.name}'"
+    deed = f"{culprit} tried to {access} {counted(size, 'byte')}"
     details = {"kernel": kernel.name, "access": access, "size": size, "work_item": item}
     if access == "print":
-        message = f"{opening} print a string of more than {MAX_STRING_BYTES - 1} bytes."
+        message = f"{culprit} tried to print a string of more than {MAX_STRING_BYTES - 1} bytes."
         return Error(Reason.OUT_OF_BOUNDS, f"{message}\nEnd it with a zero.", **details)
     bound = step.arguments[parameter] if 0 <= parameter < len(step.arguments) else None
     if not isinstance(bound, plan.View | plan.Pointers):
+        if _is_python(kernel) and 0 <= offset < NULL_BYTES:
+            message = f"{culprit} did {_RAISED}.\nTest for that in the kernel."
+            return Error(Reason.OUT_OF_BOUNDS, message, **details, argument=None, address=offset)
         advice = (
             "It is a null pointer."
             if offset < NULL_BYTES

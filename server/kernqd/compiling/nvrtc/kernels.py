@@ -13,7 +13,7 @@ from kernqd.compiling.nvrtc.declarations import Declared
 from kernqd.compiling.nvrtc.mangling import demangle, split_last_group, without_result
 from kernqd.ir.ptx.description import describe
 from kernqd.ir.ptx.syntax import Module
-from kernqd.ir.ptx.traits import written_parameters
+from kernqd.ir.ptx.writes import Place, possibly_written
 from kernqd.ir.signature import Parameter, Passing, Signature
 
 
@@ -76,15 +76,32 @@ def _compiled(
         if parameters is None or [_size(each) for each in parameters] != sizes:
             parameters = list(raw.parameters)
         labels = _parameter_names(definitions[raw.symbol], len(parameters))
-        # C++ lets a kernel cast `const` away, and what it then writes must come back.
-        written = {i for i in written_parameters(kernel) if parameters[i].passing is Passing.GLOBAL}
         parameters = [
-            replace(each, name=label, writable=each.writable or index in written)
-            for index, (each, label) in enumerate(zip(parameters, labels, strict=True))
+            replace(each, name=label) for each, label in zip(parameters, labels, strict=True)
         ]
         title = name.plain + (name.types or "") if uses[name.plain] > 1 else name.plain
         found.append(replace(raw, name=title, parameters=tuple(parameters)))
-    return found
+    return _doubting_const(module, found)
+
+
+def _doubting_const(module: Module, kernels: list[Signature]) -> list[Signature]:
+    """C++ lets a kernel cast `const` away, and what it then writes must come back."""
+    constant = [
+        Place(kernel.symbol, position)
+        for kernel in kernels
+        for position, each in enumerate(kernel.parameters)
+        if each.passing is Passing.GLOBAL and not each.writable
+    ]
+    written = possibly_written(module, constant)
+
+    def corrected(kernel: Signature) -> Signature:
+        parameters = (
+            replace(each, writable=True) if Place(kernel.symbol, position) in written else each
+            for position, each in enumerate(kernel.parameters)
+        )
+        return replace(kernel, parameters=tuple(parameters))
+
+    return list(map(corrected, kernels))
 
 
 def _name(symbol: str) -> _Name:

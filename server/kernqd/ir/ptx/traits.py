@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from enum import Flag, auto
 from itertools import accumulate
@@ -81,32 +81,6 @@ def is_brief(kernel: Function) -> bool:
     return len(instructions) <= _BRIEF_INSTRUCTIONS and not any(
         in_loop or instruction.operation in _UNBOUNDED for instruction, in_loop in instructions
     )
-
-
-def written_parameters(kernel: Function) -> set[int]:
-    """Return the parameters from which the kernel computes the address of a store.
-
-    This finds writes that cast `const` away. It does not follow a pointer through memory or into
-    a call, so a parameter that is missing here may still be written.
-    """
-    sources: dict[str, list[str]] = defaultdict(list)
-    pending: list[str] = []
-    for instruction in kernel.instructions():
-        operation, operands = instruction.operation, instruction.operands
-        if operation in ("st", "atom", "red"):
-            pending += [name for each in operands if each[0] == "[" for name in names_in(each)]
-        elif operands and (
-            operation in ("mov", "cvta", "add", "selp", "and", "or")
-            or (operation == "ld" and ".param" in instruction.modifiers)
-        ):
-            sources[operands[0][0]] += [name for each in operands[1:] for name in names_in(each)]
-        elif operation in ("sub", "mad") and len(operands) > 2:
-            sources[operands[0][0]] += names_in(operands[1 if operation == "sub" else -1])
-    found = set()
-    while pending:
-        found.add(name := pending.pop())
-        pending += sources.pop(name, ())
-    return {i for i, each in enumerate(kernel.parameters) if each.variables[0].name in found}
 
 
 def _with_loops(body: tuple[Statement, ...]) -> Iterator[tuple[Instruction, bool]]:

@@ -11,7 +11,7 @@ from . import reports
 load: Callable[[str], Any] = importlib.import_module
 
 _SPIRV = "numba_dpex.kernel_api_impl.spirv"
-_CONSTANT_MEMORY = 2
+_GLOBAL_MEMORY, _CONSTANT_MEMORY = 1, 2
 
 
 def apply() -> None:
@@ -21,6 +21,7 @@ def apply() -> None:
     context = targets.dpex_kernel_target.target_context
     _divide_as_numpy_does()
     _refuse_to_raise(context)
+    _fault_where_numba_raises(context)
     _keep_to_usual_integers(context.codegen())
     _make_views_on_the_device()
     _print_as_opencl_does(type(context))
@@ -50,6 +51,23 @@ def _refuse_to_raise(context: Any) -> None:
         lower_inst(lowering, statement)
 
     lower.lower_inst = refusing
+
+
+def _fault_where_numba_raises(context: Any) -> None:
+    """numba's own checks, as of a tuple's index, return a status that the entry point ignores."""
+    ir, convention = load("llvmlite.ir"), type(context.call_conv)
+    call_function, byte = convention.call_function, ir.IntType(8)
+
+    def faulting(self: Any, builder: Any, *arguments: Any, **options: Any) -> Any:
+        status, result = call_function(self, builder, *arguments, **options)
+        if builder.function.name.endswith("dpex_kernel"):
+            with builder.if_then(status.is_error, likely=False):
+                # Not zero, since a compiler may take a store to null as unreachable.
+                nowhere = builder.inttoptr(ir.IntType(64)(8), byte.as_pointer(_GLOBAL_MEMORY))
+                builder.store(byte(0), nowhere)
+        return status, result
+
+    convention.call_function = faulting
 
 
 def _keep_to_usual_integers(codegen: Any) -> None:

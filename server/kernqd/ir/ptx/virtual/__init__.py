@@ -10,11 +10,11 @@ from dataclasses import replace
 
 from kernqd.ir import UntranslatableError
 from kernqd.ir.ptx.graph import Graph
+from kernqd.ir.ptx.pointers import Pointers
 from kernqd.ir.ptx.reader import read_parameter
 from kernqd.ir.ptx.syntax import Directive, Function, Item, Module
 from kernqd.ir.ptx.virtual.functions import Rewriter
 from kernqd.ir.ptx.virtual.plan import Plan
-from kernqd.ir.ptx.virtual.pointers import Pointers
 from kernqd.ir.ptx.virtual.table import PARAMETER, V
 from kernqd.ir.ptx.writer import write
 

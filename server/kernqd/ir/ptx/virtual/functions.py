@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from kernqd.ir import UntranslatableError
+from kernqd.ir.ptx.accesses import Call, split_address
 from kernqd.ir.ptx.reader import read_statements
 from kernqd.ir.ptx.syntax import Directive, Function, Instruction, Statement
 from kernqd.ir.ptx.virtual import strings, table
-from kernqd.ir.ptx.virtual.accesses import Call, split_address
 from kernqd.ir.ptx.virtual.plan import Plan, Shortcut, Site
 from kernqd.ir.ptx.virtual.table import AT, REAL, TABLE, V
 

@@ -7,12 +7,12 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from kernqd.ir.origins import OUTSIDE, Origins, Reach
+from kernqd.ir.ptx import accesses
+from kernqd.ir.ptx.accesses import Call, Touch
 from kernqd.ir.ptx.graph import Graph
+from kernqd.ir.ptx.pointers import Name, Pointers, Scope
 from kernqd.ir.ptx.syntax import Function, Instruction, Label, names_in
 from kernqd.ir.ptx.traits import sees_other_threads
-from kernqd.ir.ptx.virtual import accesses
-from kernqd.ir.ptx.virtual.accesses import Call, Touch
-from kernqd.ir.ptx.virtual.pointers import Name, Pointers, Scope
 from kernqd.ir.ptx.virtual.strings import String, strings_of
 from kernqd.ir.ptx.virtual.table import Others
 

@@ -5,9 +5,9 @@ from __future__ import annotations
 from kernqd.ir import addresses, formats
 from kernqd.ir.addresses import MAX_STRING_BYTES, Deed
 from kernqd.ir.origins import OUTSIDE, Contents
+from kernqd.ir.ptx.accesses import Call
+from kernqd.ir.ptx.pointers import Pointers, Scope
 from kernqd.ir.ptx.virtual import table
-from kernqd.ir.ptx.virtual.accesses import Call
-from kernqd.ir.ptx.virtual.pointers import Pointers, Scope
 from kernqd.ir.ptx.virtual.table import AT, REAL, V
 
 String = tuple[int, int | None]

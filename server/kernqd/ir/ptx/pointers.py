@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from kernqd.ir import UntranslatableError
 from kernqd.ir.origins import OUTSIDE, Contents, Origins
+from kernqd.ir.ptx.accesses import Call, address_positions
 from kernqd.ir.ptx.graph import Graph
 from kernqd.ir.ptx.syntax import (
     Declaration,
@@ -20,7 +21,6 @@ from kernqd.ir.ptx.syntax import (
 )
 from kernqd.ir.ptx.tokens import integer
 from kernqd.ir.ptx.traits import SYSTEM_CALLS
-from kernqd.ir.ptx.virtual.accesses import Call, address_positions
 
 _SHARED = "<shared>"  # one object, since arrays of dynamic shared memory overlap
 _STACK = "<alloca>"
@@ -136,7 +136,7 @@ class Pointers:
         for declaration in (*function.results, *function.parameters):
             self._declare(scope, declaration)
             if function.is_kernel:
-                self.origins.point(_formal(function, declaration), OUTSIDE)
+                self.origins.point(formal(function, declaration), OUTSIDE)
 
     def _follow(self, scope: Scope, instruction: Instruction) -> None:
         origins, operation, operands = self.origins, instruction.operation, instruction.operands
@@ -176,15 +176,16 @@ class Pointers:
         target = instruction.operands[call.position][0]
         for name in [target] if target in functions else self._graph.pointed_to:
             callee = functions[name]
-            for formal, actual in zip(callee.parameters, call.arguments, strict=False):
-                self.origins.derive(_formal(callee, formal), self.passed(scope, actual))
-            for formal, actual in zip(callee.results, call.results, strict=False):
+            for declared, actual in zip(callee.parameters, call.arguments, strict=False):
+                self.origins.derive(formal(callee, declared), self.passed(scope, actual))
+            for declared, actual in zip(callee.results, call.results, strict=False):
                 for result in self.passed(scope, actual):
-                    self.origins.derive(result, [_formal(callee, formal)])
+                    self.origins.derive(result, [formal(callee, declared)])
                     self.origins.point(result, *[_DRIVER] * (name == "malloc"))
 
 
-def _formal(function: Function, declaration: Declaration) -> Hashable:
+def formal(function: Function, declaration: Declaration) -> Hashable:
+    """Name the value that a parameter or a result holds."""
     name = Name(function.name, 0, declaration.variables[0].name)
     return name if declaration.space == ".reg" else Contents(name)
 
