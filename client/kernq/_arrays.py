@@ -172,6 +172,11 @@ def _clash(a: JobArray, b: JobArray, several_steps: bool) -> str | None:
     outputs = [array for array in (a, b) if array.download and array.writable]
     if not outputs or (a.tiled and b.tiled and a.step != b.step):
         return None
+    if a.tiled != b.tiled and a.step != b.step:
+        return (
+            "and one step has it tiled while another has it whole.\n"
+            "Tile it in both steps or in neither, or run them as separate jobs."
+        )
     if any(array.tiled for array in outputs) or (several_steps and (a.tiled or b.tiled)):
         return "so that tiles of one could be written over the other.\nUse a separate array."
     if len(outputs) == 2:

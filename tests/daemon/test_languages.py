@@ -183,10 +183,12 @@ def test_cuda_templates_and_variables(gpu):
 
 def test_cuda_writes_through_a_const_pointer_in_a_helper_come_back(gpu):
     source = """__device__ __noinline__ void put(const int* p) { *const_cast<int*>(p) = 7; }
-        __global__ void sly(const int* data) { put(data + threadIdx.x); }"""
-    data = np.zeros(4, np.int32)
-    needing(gpu, "cuda")(source)["sly"].run(data, grid=1, block=3)
-    assert data.tolist() == [7, 7, 7, 0]
+        __global__ void sly(const int* data, const int* const* rows) {
+            put(data + threadIdx.x), put(rows[0]);
+        }"""
+    data, row = np.zeros((2, 4), np.int32)
+    needing(gpu, "cuda")(source)["sly"].run(data, [row], grid=1, block=3)
+    assert (data.tolist(), row.tolist()) == ([7, 7, 7, 0], [7, 0, 0, 0])
 
 
 def test_global_variables_last_as_long_as_their_program(gpu):

@@ -94,7 +94,7 @@ def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, progr
     assert written == {"data": [[0, len(first)]], "data.1": [[0, second.sum()]]}
 
 
-def test_tiles_that_cannot_work_are_refused(daemon, common):
+def test_tiles_that_cannot_work_are_refused(daemon, gpu, common):
     daemon.reload(device_memory="64KiB")
     copy, a, b = common["copy"], np.zeros(1000, "i4"), np.zeros(1000, "i4")
     tiled = kernq.In(a, tiled=True), kernq.Out(b, tiled=True)
@@ -105,6 +105,14 @@ def test_tiles_that_cannot_work_are_refused(daemon, common):
     failure("INVALID_ARGUMENT", kernq.Out, a, tiled=True, halo=1)
     wide = kernq.In(np.zeros((2, 1 << 20), "i4"), tiled=True)
     failure("MEMORY_LIMIT", copy.run, wide, b, global_size=2)
+    steps = [copy.step(b, a, global_size=1000), copy.step(*tiled, global_size=1000)]
+    assert "Tile it in both" in failure("INVALID_ARGUMENT", gpu.run, steps).message
+    long = (
+        kernq.In(np.zeros(40_000, "i4"), tiled=True),
+        kernq.Out(np.zeros(40_000, "i4"), tiled=True),
+    )
+    error = failure("OUT_OF_BOUNDS", copy.run, *long, global_size=20_000)
+    assert "40,000 rows were spread evenly over the 20,000 work-items" in error.message
 
 
 def test_the_daemons_memory_does_not_grow_with_the_data(daemon):

@@ -114,6 +114,25 @@ def test_a_division_by_zero_does_not_end_the_work_item(run):
     assert x.tolist() == [np.inf, 0.25]
 
 
+@pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
+def test_nor_does_a_complex_one(run, dtype):
+    text = """if True:
+        def over(a, b):
+            return a / b
+
+        def divide(item, a, b):
+            a[item.get_id(0)] /= b[item.get_id(0)]
+            b[item.get_id(0)] = over(b[item.get_id(0)], b[item.get_id(0)])
+    """
+    a, b = np.array([[1 - 2j, 3 + 4j, 5], [0, 1 - 2j, 2]], dtype)
+    with np.errstate(all="ignore"):
+        expected = np.array([a / b, b / b])
+    run("divide", [a, b], (3,), text=text)
+    np.testing.assert_allclose(
+        np.array([a, b]).view(a.real.dtype), expected.view(a.real.dtype), 1e-6
+    )
+
+
 def test_a_tuple_indexed_by_id_and_print(run, capfd):
     x = np.zeros(3)
     run("look_up", [x], (3,))

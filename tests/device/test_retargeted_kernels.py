@@ -4,6 +4,9 @@ The answers come from NumPy, or from the SYCL device running the SPIR-V itself.
 """
 
 import functools
+import itertools
+import math
+from fractions import Fraction
 from types import SimpleNamespace
 
 import numpy as np
@@ -221,6 +224,62 @@ def test_rare_instructions_agree_with_numpy(bench):
         [np.bitwise_xor.reduce(a)] * 32,
     ]
     np.testing.assert_array_equal(results(bench, *job).T, expected)
+
+
+ODD_WIDTHS = """
+    #define KERNEL SYCL_EXT_ONEAPI_FUNCTION_PROPERTY(( \
+        sycl::ext::oneapi::experimental::nd_range_kernel<1>)) void
+    #define ID sycl::ext::oneapi::this_work_item::get_nd_item<1>().get_global_id(0)
+    KERNEL sums(const long *in, long *out) {
+        unsigned narrow = 0;
+        unsigned long wide = 0, cubes = 0, count = in[ID];
+        for (unsigned i = 0; i < unsigned(count); i++) narrow += i;
+        for (unsigned long i = 0; i < count; i++) wide += i, cubes += i * i * i;
+        out[3 * ID] = narrow, out[3 * ID + 1] = wide, out[3 * ID + 2] = cubes;
+    }
+    template <int N> void operate(long x, long y, long *out) {
+        using U = unsigned _BitInt(N);
+        using S = _BitInt(N);
+        U a = U(x) * U(x), b = U(y) - a;
+        U all[] = {a + b, a / (b >> 9 | 1), a % (b >> 9 | 1), U(S(a) / (S(b) >> 9 | 1)),
+                   U(S(a) % (S(b) >> 9 | 1)), (a << (y & 7)) ^ ~b, S(a) < S(b) ? a : U(-b), a < b};
+        #pragma unroll
+        for (int i = 0; i < 8; i++) out[i] = long(S(all[i]) >> N / 2) ^ long(all[i] & 0xFFFFF);
+    }
+    KERNEL operations(const long *in, long *out) {
+        operate<33>(in[ID], in[ID + 1], out + 16 * ID);
+        operate<100>(in[ID], in[ID + 1], out + 16 * ID + 8);
+    }
+"""
+
+
+def test_loops_that_the_compiler_sums_in_33_or_65_bits(bench):
+    counts = [0, 1, 10, 70_000, 2**32 - 1, 2**33 + 5, 2**62 + 2**31]
+    arguments = [np.int64(counts), np.zeros((len(counts), 3), np.uint64)]
+    found = results(bench, spirv_of("sycl", ODD_WIDTHS), "sums", arguments, (len(counts),), (1,))
+    assert found.tolist() == [
+        [math.comb(n % 2**32, 2) % 2**32, math.comb(n, 2) % 2**64, math.comb(n, 2) ** 2 % 2**64]
+        for n in counts
+    ]
+
+
+def test_integers_of_odd_widths_agree_with_python(bench):
+    def operate(bits, x, y):
+        def signed(n):
+            return (n + 2 ** (bits - 1)) % 2**bits - 2 ** (bits - 1)
+
+        a, b = x * x % 2**bits, (y - x * x) % 2**bits
+        divisor = signed(b) >> 9 | 1
+        quotient = math.trunc(Fraction(signed(a), divisor))
+        answers = [a + b, *divmod(a, b >> 9 | 1), quotient, signed(a) - quotient * divisor]
+        answers += [a << (y & 7) ^ ~b, a if signed(a) < signed(b) else -b, a < b]
+        return [signed(n) >> bits // 2 ^ n & 0xFFFFF for n in answers]
+
+    values = np.random.default_rng(0).integers(-(2**63), 2**63, 33)
+    arguments = [values, np.zeros((32, 16), np.int64)]
+    found = results(bench, spirv_of("sycl", ODD_WIDTHS), "operations", arguments, (32,), (32,))
+    pairs = itertools.pairwise(values.tolist())
+    assert found.tolist() == [operate(33, x, y) + operate(100, x, y) for x, y in pairs]
 
 
 def test_printf_takes_opencl_formats(bench, capfd):

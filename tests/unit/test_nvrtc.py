@@ -121,7 +121,9 @@ def test_parameters_keep_their_names_behind_any_macro_for_global():
         BOUNDED(64) first(int* a) {}
         EARLY second(int* b) {}
         GIVEN third(int* c) {}
-        INCLUDED() fourth(int* d) {}
+        constexpr int N = 1'000; INCLUDED() fourth(int* d) {}
+        #define UNUSED __attribute__((unused))
+        LATE fifth(int* e UNUSED, int* f) {}
     """
     header = "#define INCLUDED() GIVEN"
     found = kernels(source, defines={"GIVEN": "__global__ void"}, headers={"marks.h": header})
@@ -132,6 +134,7 @@ def test_parameters_keep_their_names_behind_any_macro_for_global():
         "second": ["b"],
         "third": ["c"],
         "fourth": ["d"],
+        "fifth": ["", "f"],
     }
 
 

@@ -131,3 +131,13 @@ def test_tiles_cover_every_group_and_row_once_within_their_room(layers, width, r
             (low, high), (first, stop) = resident.readable, resident.writable
             assert (low, high) == (max(0, first - 28 * halo), min(28 * rows, stop + 28 * halo))
             assert high - low + low % 128 <= tiling.rooms[slot]
+
+
+@pytest.mark.parametrize(("rows", "each"), [(30_002, 2), (29_953, 2), (45_000, 3)])
+def test_several_rows_to_an_item_of_a_rounded_range(rows, each):
+    geometry = Geometry((235 * 64, 1, 1), (64, 1, 1), (235, 1, 1), 1, 0, False)
+    tiling = Tiling(geometry, {0: Array(Layout("u", 1, (rows,)), True, True, False)}, 5000)
+    for tile in map(tiling.tile, range(tiling.count)):
+        assert tile.residents[0].writable == tuple(min(rows, 64 * each * g) for g in tile.groups)
+    with pytest.raises(Error, match="do not map evenly"):
+        Tiling(geometry, {0: Array(Layout("u", 1, (29_952,)), True, True, False)}, 5000)

@@ -8,9 +8,11 @@ from collections.abc import Iterable
 
 from kernqd.compiling.source import Source
 
-_COMMENT_OR_LITERAL = re.compile(
-    r"""(//[^\n]*|/\*.*?(?:\*/|\Z))|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?""", re.DOTALL
-)
+COMMENT = r"//[^\n]*|/\*.*?(?:\*/|\Z)"
+QUOTED = r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?"""
+NUMBER = r"\b\d[\w']*"  # whose digits may be separated by quotes
+
+_COMMENT_OR_LITERAL = re.compile(f"({COMMENT})|{QUOTED}|{NUMBER}", re.DOTALL)
 # A body with a brace or a semicolon is more than a mark: it may be a whole kernel.
 _DEFINITION = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)([^\n{;]*+)$", re.MULTILINE)
 
@@ -38,6 +40,10 @@ def standing_for(marks: Iterable[str], texts: Iterable[str]) -> set[str]:
         found.add(word := waiting.pop())
         waiting += users.pop(word, ())
     return found
+
+
+def defined_in(texts: Iterable[str]) -> set[str]:
+    return {macro for text in texts for macro, _ in _DEFINITION.findall(text)}
 
 
 def without_definitions(text: str) -> str:

@@ -47,6 +47,7 @@ def to_ptx(code: bytes, kernels: Sequence[Signature], device: DeviceInfo) -> byt
         f"--gpu-architecture=compute_{cuda.capability(device, compiler.architectures())}",
         "--std=c++17",
         "-default-device",
+        "--device-int128",
         "--disable-warnings",
     ]
     try:

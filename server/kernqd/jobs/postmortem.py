@@ -105,7 +105,7 @@ def _stray(
     inside = 0 <= offset <= layout.size - size
     for resident in step.tile.residents if step.tile and inside else ():
         if isinstance(argument, request.Region) and resident.slot == argument.slot:
-            advice = _beyond_tile(resident, layout, offset, access)
+            advice = _beyond_tile(resident, layout, offset, access) + _spread(layout, step.geometry)
     return Error(Reason.OUT_OF_BOUNDS, f"{message}\n{advice}", **details)
 
 
@@ -119,3 +119,15 @@ def _beyond_tile(
         return f"{where} A work-item may write only its own rows of a tiled array."
     needed = max(low - row, row - high + 1, 1)
     return f"{where} Give it halo={needed} or more, or do not tile it."
+
+
+def _spread(layout: request.Layout, geometry: plan.Geometry) -> str:
+    """Where a work-item has other than one row, the range may be what is wrong."""
+    rows, axis = layout.shape[0], geometry.dimensions - 1
+    items = geometry.global_size[axis]
+    if 0 <= items - rows < geometry.local_size[axis]:
+        return ""
+    return (
+        f"\nCheck the range too: all {counted(rows, 'row')} were spread evenly over the "
+        f"{counted(items, 'work-item')} of its slowest dimension."
+    )

@@ -91,6 +91,8 @@ def _map_rows(array: Array, items: int, width: int) -> _Rows:
         return _Rows(count, size, array.halo, 1, 1)
     if items > count and items % count < width:
         return _Rows(count, size, array.halo, 1, items // count)
+    if 0 < items < count and (items - width) * (each := -(-count // items)) < count:
+        return _Rows(count, size, array.halo, each, 1)
     raise Error(
         Reason.INVALID_LAUNCH,
         f"'{array.name}' is tiled, and its {count:,} rows do not map evenly onto the {items:,} "

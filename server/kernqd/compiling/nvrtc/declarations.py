@@ -9,10 +9,7 @@ from dataclasses import dataclass, field, replace
 from kernqd.compiling import macros
 from kernqd.compiling.source import Source
 
-_TOKEN = re.compile(
-    r"""//[^\n]*|/\*.*?(?:\*/|\Z)|"(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?|(\w+|::|\S)""",
-    re.DOTALL,
-)
+_TOKEN = re.compile(rf"{macros.COMMENT}|{macros.QUOTED}|({macros.NUMBER}|\w+|::|\S)", re.DOTALL)
 _QUALIFIERS = re.compile(
     r"const|volatile|struct|class|union|enum|typename|__restrict(__)?|__grid_constant__"
 )
@@ -45,7 +42,13 @@ def outline_of(source: Source) -> Outline:
     for text in texts:
         tokens = tokens_of(macros.without_definitions(text))
         _scan(("__global__" if token in marks else token for token in tokens), outline)
-    return outline
+    # In `int* a UNUSED` the last word is no name.
+    defined = macros.defined_in(texts)
+    kernels = [
+        replace(each, parameters=tuple("" if name in defined else name for name in each.parameters))
+        for each in outline.kernels
+    ]
+    return replace(outline, kernels=kernels)
 
 
 def _scan(source: Iterable[str], outline: Outline) -> None:

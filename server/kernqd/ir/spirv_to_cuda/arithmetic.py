@@ -7,9 +7,9 @@ from kernqd.ir.spirv.module import Instruction
 from kernqd.ir.spirv_to_cuda.memory import construct
 from kernqd.ir.spirv_to_cuda.values import Handler, Values, lanewise, name_of, widened
 
-_SATURATED, _ROUNDING_MODE, _NO_CONTRACTION, _NO_SIGNED_WRAP = 28, 39, 42, 4469
+SATURATED, _ROUNDING_MODE, _NO_CONTRACTION, _NO_SIGNED_WRAP = 28, 39, 42, 4469
 
-_ORDERINGS = {"GreaterThan": ">", "GreaterThanEqual": ">=", "LessThan": "<", "LessThanEqual": "<="}
+ORDERINGS = {"GreaterThan": ">", "GreaterThanEqual": ">=", "LessThan": "<", "LessThanEqual": "<="}
 _OPPOSITES = {">": "<=", ">=": "<", "<": ">=", "<=": ">"}
 
 # `1u *` keeps a narrow operand from being promoted to a signed int, which must not overflow.
@@ -50,10 +50,10 @@ _FORMULAS = {
     **dict.fromkeys(("INotEqual", "LogicalNotEqual", "PtrNotEqual", "FUnordNotEqual"), "$a != $b"),
     **dict.fromkeys(("FOrdNotEqual", "LessOrGreater"), "$a < $b || $a > $b"),
     "FUnordEqual": "!($a < $b || $a > $b)",
-    **{f"U{name}": f"$a {sign} $b" for name, sign in _ORDERINGS.items()},
-    **{f"S{name}": f"$sa {sign} $sb" for name, sign in _ORDERINGS.items()},
-    **{f"FOrd{name}": f"$a {sign} $b" for name, sign in _ORDERINGS.items()},
-    **{f"FUnord{name}": f"!($a {_OPPOSITES[sign]} $b)" for name, sign in _ORDERINGS.items()},
+    **{f"U{name}": f"$a {sign} $b" for name, sign in ORDERINGS.items()},
+    **{f"S{name}": f"$sa {sign} $sb" for name, sign in ORDERINGS.items()},
+    **{f"FOrd{name}": f"$a {sign} $b" for name, sign in ORDERINGS.items()},
+    **{f"FUnord{name}": f"!($a {_OPPOSITES[sign]} $b)" for name, sign in ORDERINGS.items()},
     "SatConvertSToU": "saturate<$R>($sa)",
     "SatConvertUToS": "saturate<$S>($a)",
     "ConvertFToBF16INTEL": "to_bfloat($a)",
@@ -97,7 +97,7 @@ def _to_integer(values: Values, i: Instruction) -> str:
     name = name_of(i)
     target = "$S" if "S" in name else "$R"
     source = {"SConvert": "$sa", "UConvert": "$a"}.get(name) or _TO_WHOLE[_rounding(values, i, 1)]
-    if values.decoration(i.result, _SATURATED) is not None:
+    if values.decoration(i.result, SATURATED) is not None:
         target = f"saturate<{target}>"
     return values.formula(f"{target}({source})", i.type, i.operands)
 

@@ -9,7 +9,7 @@ from kernqd.ir import UntranslatableError
 from kernqd.ir.spirv import graph
 from kernqd.ir.spirv.module import Function, Instruction
 from kernqd.ir.spirv.opcodes import BRANCHES, COLLECTIVES, Attribute, Decoration, Op
-from kernqd.ir.spirv_to_cuda import arithmetic, atomics, groups, memory, variables
+from kernqd.ir.spirv_to_cuda import arithmetic, atomics, groups, memory, odd_widths, variables
 from kernqd.ir.spirv_to_cuda.convergence import Meetings, meetings
 from kernqd.ir.spirv_to_cuda.opencl_std import extended, library_call
 from kernqd.ir.spirv_to_cuda.values import LITERALS, Handler, Values, name_of, nothing
@@ -179,5 +179,5 @@ class Functions:
             return ""
         if (name := name_of(i)) not in _HANDLERS:
             raise UntranslatableError(f"the SPIR-V instruction {f'Op{name}' if name else i.op}")
-        expression = _HANDLERS[name](values, i)
+        expression = odd_widths.spell(values, i) or _HANDLERS[name](values, i)
         return f"v{i.result} = {expression};" if self._has_variable(i) else f"{expression};"

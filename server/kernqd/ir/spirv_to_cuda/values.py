@@ -26,6 +26,11 @@ class Values:
         self.module = module = replace(module, preamble=[*map(_event_as_pointer, module.preamble)])
         self.contracts = contracts  # whether a product may be fused with a sum
         self._layouts = layouts(module)
+        self.odd_widths = {
+            each.result: each.operands[0]
+            for each in module.declared(Op.TYPE_INT)
+            if each.result not in self._layouts and each.operands[0] <= 128
+        }
         self._decorations = {
             (i.operands[0], i.operands[1]): i.operands[2:]
             for i in module.preamble
@@ -58,6 +63,8 @@ class Values:
         op, operands, _, _ = self.module.definitions[type_id]
         if op == Op.TYPE_VOID:
             return "void"
+        if type_id in self.odd_widths:
+            return "u128"
         size, alignment = self.layout(type_id)
         match op:
             case Op.TYPE_BOOL:
@@ -104,8 +111,10 @@ class Values:
         if op in ZEROS:
             return f"{self.spell(type_id)}{{}}"
         if op in NUMBERS:
-            bits = 8 * self.layout(type_id).size
+            bits = self.odd_widths.get(type_id) or 8 * self.layout(type_id).size
             number = sum(word << 32 * place for place, word in enumerate(operands)) % (1 << bits)
+            if type_id in self.odd_widths:
+                return f"(u128({number >> 64:#x}ull) << 64 | {number % (1 << 64):#x}ull)"
             literal, spelled = f"u{bits}({number:#x}ull)", self.spell(type_id)
             return literal if spelled == f"u{bits}" else f"bit_cast<{spelled}>({literal})"
         return f"v{value}"

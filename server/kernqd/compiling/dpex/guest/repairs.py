@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -19,7 +20,7 @@ def apply() -> None:
     # Kernels borrow `range`, tuples and more from the host's compiler, which a launch would load.
     targets.dpex_target.target_context.refresh()
     context = targets.dpex_kernel_target.target_context
-    _divide_as_numpy_does()
+    _divide_as_numpy_does(context)
     _refuse_to_raise(context)
     _fault_where_numba_raises(context)
     _keep_to_usual_integers(context.codegen())
@@ -27,10 +28,17 @@ def apply() -> None:
     _print_as_opencl_does(type(context))
 
 
-def _divide_as_numpy_does() -> None:
-    """A kernel cannot raise, so on a division by zero its work-item would end without a word."""
+def _divide_as_numpy_does(context: Any) -> None:
+    """A kernel cannot raise, and a division by zero should not fail its job."""
     models = load("numba.core.callconv").error_models
     models["python"] = models["numpy"]
+    # Complex division raises under either model. These win by being the more exact match.
+    types, divide = load("numba.core.types"), load("numba.np.npyfuncs").np_complex_div_impl
+    context.insert_func_defn(
+        (divide, operation, (kind, kind))
+        for operation in (operator.truediv, operator.itruediv)
+        for kind in (types.complex64, types.complex128)
+    )
 
 
 def _refuse_to_raise(context: Any) -> None:

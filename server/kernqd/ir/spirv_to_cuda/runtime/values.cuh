@@ -4,10 +4,12 @@ using u8 = unsigned char;
 using u16 = unsigned short;
 using u32 = unsigned;
 using u64 = unsigned long long;
+using u128 = unsigned __int128;
 using s8 = signed char;
 using s16 = short;
 using s32 = int;
 using s64 = long long;
+using s128 = __int128;
 using ptr = char*;  // in any address space: NVRTC works out which
 
 struct f16 {
