@@ -41,8 +41,10 @@ _FORMULAS = {
 
 def spell(values: Values, i: Instruction) -> str | None:
     """Spell an instruction that takes or gives such an integer. Return None for any other."""
-    definitions = values.module.definitions
-    types = [i.type, *(definitions[each].type for each in values.module.references(i))]
+    if not values.odd_widths:
+        return None
+    operands = map(values.module.definitions.get, values.module.references(i))
+    types = [i.type, *(each.type for each in operands if each)]
     odd = next((values.odd_widths[each] for each in types if each in values.odd_widths), 0)
     if not odd:
         return None
