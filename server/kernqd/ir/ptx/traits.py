@@ -101,9 +101,10 @@ def _with_loops(body: tuple[Statement, ...]) -> Iterator[tuple[Instruction, bool
 
 
 def _watches(instruction: Instruction, mentions: Counter[str]) -> bool:
-    if any(word.startswith((".shared", ".local", ".cta")) for word in instruction.modifiers):
-        return False
-    return instruction.operation in ("membar", "fence") or sees_other_threads(instruction, mentions)
+    is_fence = instruction.operation in ("membar", "fence")
+    return (is_fence or sees_other_threads(instruction, mentions)) and not any(
+        word.startswith((".shared", ".local", ".cta")) for word in instruction.modifiers
+    )
 
 
 def sees_other_threads(instruction: Instruction, mentions: Counter[str]) -> bool:
