@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.support import portable, prebuilt
+from tests.support import languages, portable, prebuilt
 from tests.support.daemon import Daemon
 
 
@@ -81,3 +81,14 @@ def gpu(daemon):
 @pytest.fixture
 def common(gpu):
     return portable.compile(gpu)
+
+
+@pytest.fixture(params=languages.ALL)
+def language(request):
+    return request.param
+
+
+@pytest.fixture
+def kernels(gpu, language):
+    """Those of the memory tests, in each language."""
+    return languages.memory_program(gpu, language)

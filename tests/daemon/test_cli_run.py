@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from tests.support import portable
+from tests.support import languages, portable
 from tests.support.cli import Terminal, kernq, write_source
 from tests.support.daemon import ROOT, eventually
 
@@ -70,8 +70,7 @@ def test_vectors_wide_integers_and_null(file):
 
 
 def test_the_only_kernel_with_local_memory(file, gpu):
-    if why := gpu.devices()[0].missing_languages.get("opencl"):
-        pytest.skip(why)
+    languages.require(gpu, "opencl")
     np.save("bytes.npy", data := np.arange(512).astype(np.uint8) // 3)
     words = "bytes.npy local:256 out:counts.npy:256 -g 512 -l 64"
     kernq("run", ROOT / "examples/kernels/histogram.cl", *words.split())
@@ -154,8 +153,7 @@ def test_check_shows_signatures_and_limits(file, gpu):
 
 
 def test_check_goes_on_past_a_kernel_that_cannot_run(file, gpu):
-    if why := gpu.devices()[0].missing_languages.get("opencl"):
-        pytest.skip(why)
+    languages.require(gpu, "opencl")
     Path("two.cl").write_text("kernel void bad(image2d_t a) {}\nkernel void good(int a) {}")
     bad, good = kernq("check", "two.cl", code=2).out.split("good(")
     assert ("UNSUPPORTED" in bad, "group size" in good) == (True, True)

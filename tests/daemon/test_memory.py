@@ -11,16 +11,6 @@ from tests.support.languages import memory_program, ordered
 with_pointers = pytest.mark.parametrize("language", languages.WITH_POINTERS)
 
 
-@pytest.fixture(params=languages.ALL)
-def language(request):
-    return request.param
-
-
-@pytest.fixture
-def program(gpu, language):
-    return memory_program(gpu, language)
-
-
 @pytest.fixture(scope="module")
 def limited(launcher, backend):
     with launcher(backend, max_allocation="256MiB") as daemon:
@@ -36,13 +26,13 @@ def limited(launcher, backend):
     ],
 )
 def test_checked_names_the_stray_access_and_spares_the_worker(
-    gpu, program, language, read_at, write_at, expected
+    gpu, kernels, language, read_at, write_at, expected
 ):
     buffer, data = gpu.zeros(10, np.int32), np.ones(10, np.int32)
     if language == "python" and write_at < 0:
         write_at -= 6  # A negative index counts from the end.
     launch = {"global_size": ordered(language, 4, 9), "checked": True}
-    poke = program["poke"].run
+    poke = kernels["poke"].run
     error = failure("OUT_OF_BOUNDS", poke, data, buffer[2:8], read_at, write_at, **launch)
     assert error.details["kernel"].partition("<")[0] == "poke"
     where = {"size": 4, "work_item": list(ordered(language, 2, 5))}
@@ -53,11 +43,11 @@ def test_checked_names_the_stray_access_and_spares_the_worker(
 
 
 @with_pointers
-def test_a_host_address_is_named_as_the_fault(program):
+def test_a_host_address_is_named_as_the_fault(kernels):
     host = np.ones(4, np.int32)
     table = np.uint64([host.ctypes.data])
     error = failure(
-        "OUT_OF_BOUNDS", program["follow"].run, table, host, global_size=1, checked=True
+        "OUT_OF_BOUNDS", kernels["follow"].run, table, host, global_size=1, checked=True
     )
     assert error.details["address"] == host.ctypes.data
     assert "host address" in error.message
@@ -65,7 +55,7 @@ def test_a_host_address_is_named_as_the_fault(program):
 
 @with_pointers
 @pytest.mark.parametrize("checked", [False, True])
-def test_pointer_tables(gpu, program, checked):
+def test_pointer_tables(gpu, kernels, checked):
     lengths = np.int32([3, 0, 100_000, 7, 1])
     a = [np.arange(n, dtype=np.int32) for n in lengths]
     matrix = gpu.zeros((2, 7), np.int32)
@@ -76,19 +66,19 @@ def test_pointer_tables(gpu, program, checked):
         matrix[1],
         np.ones(1, np.int32),
     ]
-    program["rows"].run(kernq.In(a), b, lengths, global_size=5, checked=checked)
+    kernels["rows"].run(kernq.In(a), b, lengths, global_size=5, checked=checked)
     for row, start in enumerate([1, 1, 1, 0, 1]):
         np.testing.assert_array_equal(np.asarray(b[row]), start + a[row] * (row + 1))
     wrong = [a[0], np.zeros(3)]
-    error = failure("INVALID_ARGUMENT", program["rows"].run, wrong, b, lengths, global_size=1)
+    error = failure("INVALID_ARGUMENT", kernels["rows"].run, wrong, b, lengths, global_size=1)
     assert "row 1" in error.message
 
 
 @with_pointers
-def test_a_row_that_is_too_short_is_named(program):
+def test_a_row_that_is_too_short_is_named(kernels):
     a, b = [np.ones(4, "i4"), np.ones(2, "i4")], list(np.zeros((2, 4), "i4"))
     error = failure(
-        "OUT_OF_BOUNDS", program["rows"].run, a, b, np.int32([4, 4]), global_size=2, checked=True
+        "OUT_OF_BOUNDS", kernels["rows"].run, a, b, np.int32([4, 4]), global_size=2, checked=True
     )
     assert (error.details["argument"], error.details["row"]) == ("a", 1)
     assert not np.any(b)

@@ -5,19 +5,9 @@ import psutil
 import pytest
 
 import kernq
-from tests.support import languages, portable
+from tests.support import portable
 from tests.support.daemon import failure
-from tests.support.languages import memory_program, ordered
-
-
-@pytest.fixture(params=languages.ALL)
-def language(request):
-    return request.param
-
-
-@pytest.fixture
-def program(gpu, language):
-    return memory_program(gpu, language)
+from tests.support.languages import ordered
 
 
 def blurred(image, reach):
@@ -25,17 +15,17 @@ def blurred(image, reach):
     return image + padded[: -2 * reach] + padded[2 * reach :]
 
 
-def test_without_tiles_the_refusal_comes_before_the_upload(daemon, program):
+def test_without_tiles_the_refusal_comes_before_the_upload(daemon, kernels):
     daemon.reload(device_memory="8MiB")
     never_read = np.broadcast_to(np.float32(0), (1 << 20, 1 << 18))
     arguments = (never_read, np.zeros((2, 2), "f4"), 1, 1, 1)
-    error = failure("MEMORY_LIMIT", program["blur"].run, *arguments, global_size=(1, 1))
+    error = failure("MEMORY_LIMIT", kernels["blur"].run, *arguments, global_size=(1, 1))
     assert error.details.items() >= {"argument": "image", "size": 1 << 40, "limit": 8 << 20}.items()
     assert "tiled=True" in error.message
 
 
 def test_a_stencil_over_four_times_the_quota_from_and_to_memory_maps(
-    daemon, program, language, tmp_path
+    daemon, kernels, language, tmp_path
 ):
     daemon.reload(device_memory="8MiB")
     shape = height, width = (8209, 1021)
@@ -45,7 +35,7 @@ def test_a_stencil_over_four_times_the_quota_from_and_to_memory_maps(
     def blur(halo):
         arrays = kernq.In(image, tiled=True, halo=halo), kernq.Out(out, tiled=True)
         size = ordered(language, width, height)
-        return program["blur"].submit(*arrays, width, height, 2, global_size=size)
+        return kernels["blur"].submit(*arrays, width, height, 2, global_size=size)
 
     job = blur(halo=2)
     fractions = [event.fraction for event in job.events() if event.kind == "progress"]
@@ -58,7 +48,7 @@ def test_a_stencil_over_four_times_the_quota_from_and_to_memory_maps(
 
 
 @pytest.mark.parametrize("seed", range(8))
-def test_tiles_of_any_size_and_any_mapping(daemon, gpu, program, language, common, seed):
+def test_tiles_of_any_size_and_any_mapping(daemon, gpu, kernels, language, common, seed):
     random = np.random.default_rng(seed)
     width, height, reach = (int(random.integers(*span)) for span in [(1, 70), (40, 300), (1, 4)])
     daemon.reload(device_memory=4 * width * int(random.integers(30, 90)) + 1024)
@@ -68,18 +58,18 @@ def test_tiles_of_any_size_and_any_mapping(daemon, gpu, program, language, commo
     rounded = {"grid": (-(-width // 8), -(-height // 4)), "block": (8, 4)}
     sizes = rounded if seed % 2 else {"global_size": (width, height), "local_size": (1, 1)}
     sizes = {name: ordered(language, *size) for name, size in sizes.items()}
-    first = program["blur"].step(*arrays, width, height, reach, **sizes)
+    first = kernels["blur"].step(*arrays, width, height, reach, **sizes)
     flat = np.zeros((height, width), np.float32)
     arrays = kernq.In(out, tiled=True), kernq.Out(flat, tiled=True)
     gpu.run([first, common["saxpy"].step(2.0, *arrays, global_size=flat.size, local_size=width)])
     np.testing.assert_array_equal(flat, 2 * (1 + blurred(image, reach)))
 
 
-def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, program):
+def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, kernels):
     daemon.reload(device_memory="64KiB")
     data = np.zeros(200_000, np.int32)
     tiled = kernq.Out(data, tiled=True)
-    error = failure("OUT_OF_BOUNDS", program["stray"].run, tiled, 150_000, global_size=len(data))
+    error = failure("OUT_OF_BOUNDS", kernels["stray"].run, tiled, 150_000, global_size=len(data))
     ((start, stop),) = error.details["written"]["data"]
     assert start == 0 < stop <= 150_000
     np.testing.assert_array_equal(data, np.arange(len(data)) < stop)
@@ -87,7 +77,7 @@ def test_a_failure_in_mid_stream_says_which_rows_were_written(daemon, gpu, progr
 
     first, second = np.zeros((2, 200_000), np.int32)
     steps = [
-        program["stray"].step(kernq.Out(array, tiled=True), at, global_size=len(array))
+        kernels["stray"].step(kernq.Out(array, tiled=True), at, global_size=len(array))
         for array, at in [(first, len(first)), (second, 150_000)]
     ]
     written = failure("OUT_OF_BOUNDS", gpu.run, steps).details["written"]
