@@ -167,7 +167,8 @@ class Job:
     def __repr__(self) -> str:
         last = self._follower.events[-1:] or [Event("queued")]
         kind, fraction, error = last[0].kind, last[0].fraction, last[0].error
-        state = f"{fraction:.0%} done" if kind in ("started", "progress", "output") else kind
+        running = kind in ("started", "progress", "warning", "output")
+        state = f"{fraction:.0%} done" if running else kind
         return f"<Job {self.id} {self._label}: {error.reason if error else state}>"
 
     def _await_acceptance(self) -> None:

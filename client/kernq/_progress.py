@@ -12,13 +12,16 @@ from rich.console import Console
 from rich.progress import (
     BarColumn,
     Progress,
+    TaskID,
     TaskProgressColumn,
     TextColumn,
     TimeElapsedColumn,
     TimeRemainingColumn,
 )
 
+from kernq._records import Event
 from kernq.session.follower import JobFollower
+from kernq.wire.text import harmless
 from kernq.wire.units import counted
 
 _FRAME_SECONDS = 0.1
@@ -38,6 +41,13 @@ def new_bar(console: Console, **options: Any) -> Progress:
     return Progress(*columns, console=console, **options)
 
 
+def show(bar: Progress, task: TaskID, event: Event) -> None:
+    """Bring a job's bar up to date. Its note stays while the job prints or warns."""
+    if event.kind not in ("output", "warning"):
+        note = harmless(event.text) if event.kind in ("waiting", "progress") else ""
+        bar.update(task, completed=event.fraction, note=note)
+
+
 @contextlib.contextmanager
 def job_counter(total: int | None) -> Iterator[Callable[[int], None]]:
     """Draw one bar for many jobs. What it gives takes the number that have ended."""
@@ -49,16 +59,18 @@ def job_counter(total: int | None) -> Iterator[Callable[[int], None]]:
 def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) -> None:
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     with new_bar(Console(stderr=True)) as bar:
-        task = bar.add_task(label, total=1.0, note="")
+        task, seen = bar.add_task(label, total=1.0, note=""), 0
         while True:
             left = deadline - time.monotonic()
             with follower.lock:
                 ended = follower.changed.wait_for(
                     lambda: follower.outcome, min(left, _FRAME_SECONDS)
                 )
-                latest = follower.events[-1:]
-            for event in latest:
-                note = event.text if event.kind == "waiting" else ""
-                bar.update(task, completed=event.fraction, note=note, refresh=True)
+                news, seen = follower.events[seen:], len(follower.events)
+            for event in news:
+                show(bar, task, event)
+                if event.kind == "warning":
+                    bar.console.print(harmless(event.text), markup=False, highlight=False)
+            bar.refresh()
             if ended or left <= _FRAME_SECONDS:
                 return

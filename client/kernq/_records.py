@@ -34,11 +34,13 @@ class Report:
 
 @dataclass(frozen=True)
 class Event:
-    kind: Literal["queued", "waiting", "started", "progress", "output", "finished", "failed"]
+    kind: Literal[
+        "queued", "waiting", "started", "progress", "warning", "output", "finished", "failed"
+    ]
     fraction: float = 0.0
     """How much of the job was done by then."""
     text: str = ""
-    """The device for "queued", the cause for "waiting", and what was printed for "output"."""
+    """The device for "queued", what was printed for "output", and otherwise a remark."""
     error: Error | None = None
 
 

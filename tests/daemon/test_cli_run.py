@@ -125,8 +125,11 @@ def test_a_failed_job_writes_nothing(file):
     words = "-k saxpy -g 101 --checked 2 x.npy inout:y.npy --json"
     error = kernq("run", file, *words.split(), code=1).json["error"]
     assert (error["reason"], error["details"]["index"]) == ("OUT_OF_BOUNDS", 100)
-    words = f"-k endure -g {1 << 36} -l 64 --time-limit 0.05 out:z.npy:1"
-    assert kernq("run", file, *words.split(), code=1).err.startswith("TIME_LIMIT: ")
+    words = f"-k endure -g {1 << 36} -l 64 --time-limit 0.3 out:z.npy:1"
+    warning, _, failure = kernq("run", file, *words.split(), code=1).err.partition("TIME_LIMIT: ")
+    assert warning.startswith("warning: At this rate")
+    assert "raise --time-limit" in warning
+    assert "raise --time-limit" in failure
     assert folder() == before
 
 

@@ -97,6 +97,18 @@ def test_time_limit_keeps_buffers_and_arrays(gpu, common):
     assert buffer.read().tolist() == [0, 1, 2, 3, 4]
 
 
+def test_a_job_that_will_overrun_its_limit_says_so_early(gpu, capsys):
+    job = long_job(gpu, time_limit=1.5)
+    failure("TIME_LIMIT", job.result, progress=True)
+    events = list(job.events())
+    (warning,) = [event for event in events if event.kind == "warning"]
+    assert "limit of 1.5 s" in warning.text
+    assert "raise time_limit" in warning.text
+    assert warning.fraction < events[-1].fraction / 2
+    assert "over its limit of 1.5 s" in events[-2].text
+    assert "At this rate" in capsys.readouterr().err
+
+
 def test_job_seconds_caps_any_time_limit(daemon, gpu):
     daemon.reload(job_seconds=0.2)
     assert "job_seconds" in failure("TIME_LIMIT", long_job(gpu, time_limit=1e6).result).message

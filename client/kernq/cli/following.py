@@ -7,10 +7,10 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import kernq
-from kernq.cli.output import as_plain, console, print_json, say, show_seconds
+from kernq.cli.output import as_plain, console, print_json, say
 from kernq.cli.wording import reworded
 from kernq.wire.text import harmless
-from kernq.wire.units import counted
+from kernq.wire.units import counted, show_seconds
 
 if TYPE_CHECKING:
     from kernq.cli.files import Output
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 def follow(job: kernq.Job, label: str, as_json: bool) -> kernq.Report:
     """What the kernel prints goes to standard output as it comes, unless that is for JSON."""
-    from kernq._progress import new_bar
+    from kernq._progress import new_bar, show
 
     screen, on_terminal = console(stderr=True), sys.stdout.isatty()
     bar = new_bar(screen, transient=True, disable=not screen.is_terminal)
@@ -26,10 +26,14 @@ def follow(job: kernq.Job, label: str, as_json: bool) -> kernq.Report:
     try:
         bar.start()
         for event in job.events():
-            note = harmless(event.text) if event.kind == "waiting" else ""
-            bar.update(task, completed=event.fraction, note=note, refresh=True)
-            if note and bar.disable and not as_json:
-                say(note, "waiting")
+            show(bar, task, event)
+            bar.refresh()
+            if event.kind == "waiting" and bar.disable and not as_json:
+                say(event.text, "waiting")
+            if event.kind == "warning":
+                bar.live.stop()
+                say(reworded(event.text), "warning", "yellow")
+                bar.start()
             if event.kind != "output" or as_json:
                 continue
             if on_terminal:

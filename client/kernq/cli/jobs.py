@@ -15,8 +15,9 @@ from rich.table import Table
 import kernq
 from kernq.cli import options
 from kernq.cli.following import conclude, follow
-from kernq.cli.output import Cell, cell, console, print_json, say, show_seconds, table
+from kernq.cli.output import Cell, cell, console, print_json, say, table
 from kernq.errors import invalid
+from kernq.wire.units import show_seconds
 
 if TYPE_CHECKING:
     from kernq.cli.files import Output

@@ -50,13 +50,6 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> Table:
     return made
 
 
-def show_seconds(seconds: float) -> str:
-    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
-        if seconds >= length:
-            return f"{seconds / length:,.1f} {unit}"
-    return f"{seconds * 1000:.3g} ms" if seconds > 0 else "0 s"
-
-
 def print_json(value: object) -> None:
     print(json.dumps(value, indent=2, default=as_plain))
 

@@ -10,8 +10,8 @@ from rich.table import Table
 
 import kernq
 from kernq.cli import options
-from kernq.cli.output import Cell, cell, console, print_json, say, show_seconds, table
-from kernq.wire.units import counted, show_size
+from kernq.cli.output import Cell, cell, console, print_json, say, table
+from kernq.wire.units import counted, show_seconds, show_size
 
 _INDENT = " " * 14
 

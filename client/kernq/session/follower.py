@@ -164,7 +164,9 @@ class JobFollower:
                 self._guarded(self._complete, event.done)
             case "progress":
                 self._fraction = event.progress.fraction
-                self._add(Event("progress", self._fraction))
+                self._add(Event("progress", self._fraction, event.progress.note))
+            case "warning":
+                self._add(Event("warning", self._fraction, event.warning.text))
             case "queued":
                 self.accepted = True
                 self._add(Event("queued", text=event.queued.device))

@@ -592,13 +592,32 @@ class JobEvent(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         FRACTION_FIELD_NUMBER: builtins.int
+        NOTE_FIELD_NUMBER: builtins.int
         fraction: builtins.float
+        note: builtins.str
+        """A few words to show beside the fraction, until the next progress event."""
         def __init__(
             self,
             *,
             fraction: builtins.float = ...,
+            note: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["fraction", b"fraction"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["fraction", b"fraction", "note", b"note"]) -> None: ...
+
+    @typing.final
+    class Warning(google.protobuf.message.Message):
+        """The job goes on, but looks likely to fail. Each cause is told once."""
+
+        DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+        TEXT_FIELD_NUMBER: builtins.int
+        text: builtins.str
+        def __init__(
+            self,
+            *,
+            text: builtins.str = ...,
+        ) -> None: ...
+        def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
 
     @typing.final
     class Output(google.protobuf.message.Message):
@@ -718,6 +737,7 @@ class JobEvent(google.protobuf.message.Message):
     FINISHED_FIELD_NUMBER: builtins.int
     FAILED_FIELD_NUMBER: builtins.int
     DONE_FIELD_NUMBER: builtins.int
+    WARNING_FIELD_NUMBER: builtins.int
     job_id: builtins.str
     sequence: builtins.int
     """Rises with each event of a job, from 1. A progress event may be overtaken by a later one."""
@@ -747,6 +767,8 @@ class JobEvent(google.protobuf.message.Message):
     def done(self) -> Global___JobEvent.Done:
         """A queue has run one more batch."""
 
+    @property
+    def warning(self) -> Global___JobEvent.Warning: ...
     def __init__(
         self,
         *,
@@ -762,10 +784,11 @@ class JobEvent(google.protobuf.message.Message):
         finished: Global___JobEvent.Finished | None = ...,
         failed: kernq.v1.error_pb2.Error | None = ...,
         done: Global___JobEvent.Done | None = ...,
+        warning: Global___JobEvent.Warning | None = ...,
     ) -> None: ...
-    def HasField(self, field_name: typing.Literal["done", b"done", "download", b"download", "failed", b"failed", "finished", b"finished", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["done", b"done", "download", b"download", "failed", b"failed", "finished", b"finished", "job_id", b"job_id", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "sequence", b"sequence", "started", b"started", "upload", b"upload", "waiting", b"waiting"]) -> None: ...
-    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["queued", "waiting", "upload", "download", "started", "progress", "output", "finished", "failed", "done"] | None: ...
+    def HasField(self, field_name: typing.Literal["done", b"done", "download", b"download", "failed", b"failed", "finished", b"finished", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "started", b"started", "upload", b"upload", "waiting", b"waiting", "warning", b"warning"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["done", b"done", "download", b"download", "failed", b"failed", "finished", b"finished", "job_id", b"job_id", "kind", b"kind", "output", b"output", "progress", b"progress", "queued", b"queued", "sequence", b"sequence", "started", b"started", "upload", b"upload", "waiting", b"waiting", "warning", b"warning"]) -> None: ...
+    def WhichOneof(self, oneof_group: typing.Literal["kind", b"kind"]) -> typing.Literal["queued", "waiting", "upload", "download", "started", "progress", "output", "finished", "failed", "done", "warning"] | None: ...
 
 Global___JobEvent: typing_extensions.TypeAlias = JobEvent
 

@@ -1,4 +1,4 @@
-"""Sizes and counts as people write and read them."""
+"""Sizes, times and counts as people write and read them."""
 
 from __future__ import annotations
 
@@ -24,6 +24,13 @@ def show_size(size: int) -> str:
         if size >= 1024**power:
             return f"{size / 1024**power:.4g} {unit}"
     return counted(size, "byte")
+
+
+def show_seconds(seconds: float) -> str:
+    for unit, length in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)):
+        if seconds >= length:
+            return f"{seconds / length:,.1f} {unit}"
+    return f"{seconds * 1000:.3g} ms" if seconds > 0 else "0 s"
 
 
 def counted(count: int, noun: str) -> str:

@@ -39,6 +39,13 @@ class Started(Struct):
 
 class Progress(Struct):
     fraction: float
+    note: str = ""
+
+
+class Warned(Struct):
+    """The job goes on, but looks likely to fail."""
+
+    text: str
 
 
 class Output(Struct):
@@ -85,7 +92,19 @@ class Finished(Struct):
         return cls(report, {}, parts, stored)
 
 
-Event = Queued | Waiting | Upload | Download | Started | Progress | Output | Done | Finished | Error
+Event = (
+    Queued
+    | Waiting
+    | Upload
+    | Download
+    | Started
+    | Progress
+    | Warned
+    | Output
+    | Done
+    | Finished
+    | Error
+)
 
 
 class EventLog:

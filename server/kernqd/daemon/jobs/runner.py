@@ -13,8 +13,10 @@ from typing import Any
 import structlog
 
 from kernq.errors import Error, Reason
+from kernq.wire.units import show_seconds
 from kernqd.core import machine
 from kernqd.core.machine import Action, JobMachine, State
+from kernqd.core.scheduling.forecast import Forecast
 from kernqd.daemon.jobs import events
 from kernqd.daemon.jobs.batch import Batch, Run
 from kernqd.daemon.jobs.exchange import Exchange
@@ -61,7 +63,8 @@ class Runner:
         self._output: Output | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._turn: tuple[float, float] | None = None  # when it began, and the charge then
-        self._first_turn = False
+        self._first_turn = self._warned_of_limit = False
+        self._forecast: Forecast | None = None
         job.on_stop = self._on_stop
 
     @property
@@ -309,10 +312,32 @@ class Runner:
         run = self._run
         if self._meter.fraction < (fraction := run.before + within * (run.after - run.before)) < 1:
             self._meter.fraction = fraction
-            self.job.emit(events.Progress(fraction))
+            self.job.emit(events.Progress(fraction, self._foresee(fraction)))
+
+    def _foresee(self, fraction: float) -> str:
+        """Warn once if the job will overrun its limit, and return a note for as long as it will."""
+        if self._batch.numbering.steps is None:  # Nobody knows how long a queue will be.
+            return ""
+        self._forecast = self._forecast or Forecast(self._time_limit)
+        if not (
+            needed := self._forecast.overrun(self.device.turns.charged(self._ticket), fraction)
+        ):
+            return ""
+        needs, limit = show_seconds(needed), show_seconds(self._time_limit)
+        if not self._warned_of_limit:
+            self._warned_of_limit = True
+            text = (
+                f"At this rate the job needs about {needs} of device time, and it will be stopped "
+                f"at its limit of {limit}.\nDo less in one job, or {self._more_time}."
+            )
+            self.job.emit(events.Warned(text))
+        return f"needs {needs}, over its limit of {limit}"
+
+    @property
+    def _more_time(self) -> str:
+        return "ask the admin to raise job_seconds" if self._capped else "raise time_limit"
 
     def _out_of_time(self, charged: float) -> Error:
-        cure = "ask the admin to raise job_seconds" if self._capped else "raise time_limit"
         fraction = self._meter.fraction
         if self._batch.numbering.steps is None:
             what, how_far = "queue", f"after {self._batch.numbering.before:,} commands or more."
@@ -323,7 +348,7 @@ class Runner:
         return Error(
             Reason.TIME_LIMIT,
             f"The {what} used up its {self._time_limit:g} s of device time, and was stopped "
-            f"{how_far}\nDo less in one {what}, or {cure}.",
+            f"{how_far}\nDo less in one {what}, or {self._more_time}.",
             limit=self._time_limit,
             fraction=fraction,
         )

@@ -96,7 +96,9 @@ def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
             into.done.batch = happened.batch
             _results(into.done, happened)
         case events.Progress():
-            into.progress.fraction = happened.fraction
+            into.progress.fraction, into.progress.note = happened.fraction, happened.note
+        case events.Warned():
+            into.warning.text = happened.text
         case events.Queued():
             into.queued.device = happened.device
         case events.Started():
