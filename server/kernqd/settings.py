@@ -119,7 +119,7 @@ class Quotas:
         size, None, "The most memory that a user may hold on one device.", "all of it"
     )
     host_memory: int = _quota(
-        size, "4GiB", "The most host memory for a user's worker, besides its arrays."
+        size, "4GiB", "The most host memory for each of a user's workers, besides its arrays."
     )
     cache_space: int = _quota(size, "512MiB", "A user's most in the JIT cache.")
     result_space: int = _quota(size, "16GiB", "The most disk for a user's detached jobs' results.")

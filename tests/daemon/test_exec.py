@@ -8,7 +8,10 @@ from collections import Counter
 
 import pytest
 
+from kernq._buffer import zeros
 from kernq.exec import shim
+from kernq.session.config import find_target
+from kernq.session.session import Session
 from tests.support import prebuilt, programs, suites
 from tests.support.daemon import eventually
 from tests.support.programs import python, run
@@ -101,6 +104,26 @@ def test_nothing_is_left_on_the_device(daemon, gpu, ending):
         ending == "orphaned"
     )
     eventually(lambda: is_empty(gpu))
+
+
+def test_a_crash_harms_no_other_program_and_none_of_the_users_buffers(daemon, gpu):
+    buffer, other = gpu.to_device([1, 2, 3]), programs.start(daemon, calls("patient"))
+    assert other.stdout.readline() == "ready\n"
+    assert "kernq: KERNEL_FAULT" in run(daemon, calls("crash"), code=1)[1]
+    assert programs.finish(other)[0] == "right\n"
+    assert list(buffer.read()) == [1, 2, 3]
+
+
+def test_named_workers_are_few_and_go_with_their_clients(new_daemon):
+    daemon = new_daemon().start()
+    target = find_target(daemon.address, None, None, None)
+    sessions = [Session(target, "", True, lambda: None, name) for name in "aabcdef"]
+    buffers = [zeros(session, 1, "int8") for session in sessions]
+    eventually(lambda: len(daemon.children("worker")) == 6)  # a to d, the common one and a spare
+    for session in sessions[1:]:
+        session.close()
+    eventually(lambda: len(daemon.children("worker")) == 3)
+    assert buffers[0].read() == [0]
 
 
 def test_a_lost_daemon_fails_the_call_that_waits(new_daemon, backend):

@@ -176,6 +176,20 @@ def stray():
     gpu.read(buffer)
 
 
+def crash():
+    gpu = Device()
+    gpu.kernels["add"](gpu.queue, (64,), None, None, np.int32(1)).wait()
+
+
+def patient():
+    """Keep a buffer on the device until the input ends."""
+    gpu = Device()
+    gpu.add(buffer := gpu.holding(np.int32([5])), 1).wait()
+    print("ready", flush=True)
+    sys.stdin.read()
+    assert gpu.read(buffer)[0] == 6
+
+
 def endless():
     signal.signal(signal.SIGINT, signal.SIG_DFL)
     gpu = Device()

@@ -24,6 +24,7 @@ def start(daemon, command, *options, **variables):
     return subprocess.Popen(
         list(map(str, [sys.executable, "-m", "kernq", "exec", *options, "--", *command])),
         env=environment(**own | variables),
+        stdin=subprocess.PIPE,
         stdout=subprocess.PIPE,
         stderr=subprocess.PIPE,
         text=True,

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import secrets
 import threading
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from kernq._client import Client
 from kernq._records import Report
 from kernq.errors import Error
 from kernq.exec.codes import Refused
@@ -19,6 +19,7 @@ from kernq.exec.peer import Callback, Peer, Thread
 from kernq.exec.pointers import explained
 from kernq.exec.timeline import Timeline
 from kernq.session.config import Target
+from kernq.session.session import Session
 from kernq.v1 import device_pb2
 from kernq.wire.addressing import ACCESSOR
 
@@ -32,6 +33,8 @@ class Setup:
     checked: bool
     time_limit: float | None
     messages: Messages
+    worker: str = field(default_factory=lambda: secrets.token_hex(8))
+    """The name of the program's own worker."""
 
 
 class Process:
@@ -40,8 +43,8 @@ class Process:
     def __init__(self, peer: Peer, setup: Setup) -> None:
         self.peer, self.setup, self.messages = peer, setup, setup.messages
         self.objects: dict[int, Any] = {}  # by handle
-        self.client = Client(setup.target, setup.device.id, shared_memory=True)
-        self.session = session = self.client._session
+        session = Session(setup.target, setup.device.id, True, lambda: None, setup.worker)
+        self.session = session
         self.heap = Heap(session, peer, setup.device.max_allocation, setup.checked)
         device = Device(session, setup.time_limit, _name_of(peer.pid))
         self.timeline = Timeline(device, self._show_report, self.show_failure)
@@ -67,7 +70,7 @@ class Process:
 
     def close(self) -> None:
         self.timeline.close()
-        self.client.close()
+        self.session.close()
 
     def _show_report(self, report: Report) -> None:
         if report.output:

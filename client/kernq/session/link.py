@@ -73,9 +73,10 @@ class Follower(Protocol):
 class Link:
     """The daemon knows us by `client_id`, which changes if we are away for too long."""
 
-    def __init__(self, target: Target, device: str, side_socket: bool) -> None:
+    def __init__(self, target: Target, device: str, side_socket: bool, worker: str) -> None:
         check_not_forked()
         self.channel, self._device, self._side_socket = Channel(target), device, side_socket
+        self._worker = worker
         self.client_id = ""  # empty while we are lost
         self.welcome = Welcome()
         self.closed = False
@@ -220,7 +221,7 @@ class Link:
         timer = threading.Timer(seconds, stream.close)
         timer.start()
         try:
-            hello = Hello(client_id=client_id, device=self._device)
+            hello = Hello(client_id=client_id, device=self._device, worker=self._worker)
             stream.send(ClientMessage(hello=hello).SerializeToString())
             if (welcome := _parsed(stream.receive()).welcome).revision < REVISION:
                 raise BrokenError(Error(Reason.UNSUPPORTED, _TOO_OLD))

@@ -30,9 +30,15 @@ class Session:
     """The connection stays open until `close`, or for as long as anything refers to this."""
 
     def __init__(
-        self, target: Target, device: str, shared_memory: bool, on_close: Callable[[], None]
+        self,
+        target: Target,
+        device: str,
+        shared_memory: bool,
+        on_close: Callable[[], None],
+        worker: str = "",
     ) -> None:
-        self.link = Link(target, device, shared_memory)
+        """`worker` names one apart from the user's common one: see `Hello` in the protocol."""
+        self.link = Link(target, device, shared_memory, worker)
         self.mover = Mover(self.link, shared_memory)
         self.sender = Sender()
         self.updates: set[Updates] = set()

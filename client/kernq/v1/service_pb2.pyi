@@ -110,17 +110,24 @@ class Hello(google.protobuf.message.Message):
 
     CLIENT_ID_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    WORKER_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     """To resume a client: its id. All the events of its unreleased jobs are sent again."""
     device: builtins.str
     """Use only this device ("cuda:1"), or only this back end's devices ("cuda")."""
+    worker: builtins.str
+    """An id for a worker apart from the user's common one, so that neither's crash harms the other.
+    Clients that give the same id share it, and it ends after the last of them. A user has at most
+    four on a device, and further clients get the common one.
+    """
     def __init__(
         self,
         *,
         client_id: builtins.str = ...,
         device: builtins.str = ...,
+        worker: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client_id", b"client_id", "device", b"device"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client_id", b"client_id", "device", b"device", "worker", b"worker"]) -> None: ...
 
 Global___Hello: typing_extensions.TypeAlias = Hello
 

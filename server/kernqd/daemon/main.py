@@ -133,8 +133,9 @@ class Daemon:
             self._users.refresh()
             for client in self._clients:
                 client.reclaim(settings.buffer_seconds)
+            connected = {client.tenant for client in self._clients}
             for device in self._devices:
-                device.retire_idle(settings.idle_seconds)
+                device.retire_idle(settings.idle_seconds, connected)
             if not (jobs.unfinished or any(self._clients)):
                 allocator.give_back()
             jobs.note_running()

@@ -74,7 +74,7 @@ class Batch:
         self._let_go = False
         script = self.script
         self.use = Use({} if request.dry_run else script.timelines)
-        script.device.hold(script.user)
+        script.device.hold(script.tenant)
         wanted: list[Program | Buffer] = [*script.programs.values(), *script.buffers]
         try:
             for held in wanted:
@@ -92,7 +92,7 @@ class Batch:
         script, made, device = self.script, self.prepared.plan, self.script.device
         if not (made and script.all_inline and self.use.ready) or made.refusals:
             return False
-        if self.request.detach or not (lease := device.living_lease(script.user)):
+        if self.request.detach or not (lease := device.living_lease(script.tenant)):
             return False
         if self.window and not lease.worker.memory.has_mapped(self.window):
             return False
@@ -197,7 +197,7 @@ class Batch:
             self.use.end(failed_job if self.began else "")
             for held in self._held:
                 held.let_go()
-            self.script.device.let_go(self.script.user)
+            self.script.device.let_go(self.script.tenant)
 
     def close(self) -> None:
         self.unstage()

@@ -11,8 +11,7 @@ from kernq.errors import Error, Reason, invalid
 from kernqd.core.ordering import Timeline, Use
 from kernqd.core.planning.request import Layout
 from kernqd.core.scheduling.memory import Claim
-from kernqd.daemon.users import User
-from kernqd.daemon.workers.device import SharedDevice
+from kernqd.daemon.workers.device import SharedDevice, Tenant
 from kernqd.daemon.workers.windows import Window
 from kernqd.daemon.workers.worker import Worker
 
@@ -39,13 +38,16 @@ class Buffer:
             worker.when_dead(self._give_back)
 
     @classmethod
-    async def create(cls, user: User, device: SharedDevice, layout: Layout, zeros: bool) -> Buffer:
+    async def create(
+        cls, tenant: Tenant, device: SharedDevice, layout: Layout, zeros: bool
+    ) -> Buffer:
+        user = tenant.user
         claim = device.claim(user, layout.size, lasting=True)
         try:
-            with device.in_use(user):
-                await device.lease(user)  # Its context counts first.
+            with device.in_use(tenant):
+                await device.lease(tenant)  # Its context counts first.
                 await device.memory.reserve(claim := device.claim(user, layout.size, lasting=True))
-                worker = (await device.lease(user)).worker
+                worker = (await device.lease(tenant)).worker
                 handle = await worker.memory.allocate(layout.size, zeros)
                 return cls(device, worker, handle, layout, claim)
         except BaseException:

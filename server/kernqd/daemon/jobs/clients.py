@@ -19,6 +19,9 @@ from kernqd.daemon.users import Credential, User
 from kernqd.daemon.workers.device import SharedDevice
 from kernqd.daemon.workers.windows import Window
 
+MOST_NAMED_WORKERS = 4
+"""For one user on a device. A context takes memory that no quota counts."""
+
 
 class Stream(Protocol):
     """The connection over which a client hears of its jobs."""
@@ -32,9 +35,14 @@ class Stream(Protocol):
 
 class Client(Holdings):
     def __init__(
-        self, registry: Clients, user: User, credential: Credential, devices: Sequence[SharedDevice]
+        self,
+        registry: Clients,
+        user: User,
+        credential: Credential,
+        devices: Sequence[SharedDevice],
+        worker: str,
     ) -> None:
-        super().__init__(user, devices)
+        super().__init__(user, devices, worker)
         self.id, self.credential = secrets.token_hex(16), credential
         self.jobs: dict[str, Job] = {}
         """Those that it has submitted or watches, until it releases them."""
@@ -135,9 +143,13 @@ class Clients:
     def __iter__(self) -> Iterator[Client]:
         return iter(list(self._clients.values()))
 
-    def open(self, user: User, credential: Credential, devices: Sequence[SharedDevice]) -> Client:
+    def open(
+        self, user: User, credential: Credential, devices: Sequence[SharedDevice], worker: str
+    ) -> Client:
         limits.CLIENTS.check(user.clients + 1)
-        client = Client(self, user, credential, devices)
+        if worker and len(self._worker_names(user, devices) | {worker}) > MOST_NAMED_WORKERS:
+            worker = ""
+        client = Client(self, user, credential, devices, worker)
         self._clients[client.id] = client
         user.clients += 1
         return client
@@ -157,3 +169,8 @@ class Clients:
     def remove(self, client: Client) -> None:
         del self._clients[client.id]
         client.user.clients -= 1
+
+    def _worker_names(self, user: User, devices: Sequence[SharedDevice]) -> set[str]:
+        tenants = [client.tenant for client in self if {*client.devices} & {*devices}]
+        tenants += [tenant for device in devices for tenant in device.tenants()]
+        return {tenant.name for tenant in tenants if tenant.user is user and tenant.name}

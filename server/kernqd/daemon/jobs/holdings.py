@@ -10,13 +10,14 @@ from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.programs import Program
 from kernqd.daemon.state.results import StoredArray
 from kernqd.daemon.users import User
-from kernqd.daemon.workers.device import SharedDevice
+from kernqd.daemon.workers.device import SharedDevice, Tenant
 from kernqd.daemon.workers.supply import CONTEXTS
 
 
 class Holdings:
-    def __init__(self, user: User, devices: Sequence[SharedDevice]) -> None:
-        self.user, self.devices = user, devices
+    def __init__(self, user: User, devices: Sequence[SharedDevice], worker: str = "") -> None:
+        """`worker` names the one that keeps them, if that is not the user's common one."""
+        self.user, self.devices, self.tenant = user, devices, Tenant(user, worker)
         self.programs: dict[str, Program] = {}
         self.buffers: dict[str, Buffer] = {}
         self.offered: dict[str, Buffer | StoredArray] = {}

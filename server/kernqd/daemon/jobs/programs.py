@@ -16,7 +16,7 @@ from kernqd.daemon import limits
 from kernqd.daemon.compiling.compiler import Compiler, build_key
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.users import User
-from kernqd.daemon.workers.device import Lease, SharedDevice
+from kernqd.daemon.workers.device import Lease, SharedDevice, Tenant
 from kernqd.daemon.workers.modules import Module
 from kernqd.protocol.addresses import virtual_signature
 from kernqd.protocol.compiling import Build, Built, Translated
@@ -141,17 +141,19 @@ class Program:
             )
         return self._virtual
 
-    async def build_only(self, kernel: Signature, device: SharedDevice) -> Module:
+    async def build_only(self, kernel: Signature, device: SharedDevice, tenant: Tenant) -> Module:
         """Load a kernel to learn its limits."""
-        with self._held(), device.in_use(self._user):
+        with self._held(), device.in_use(tenant):
             virtual = self.settle_addressing(False) if self.stateful else self.checked
             if self.stateful:
                 self.home = device
-            module = await self.load(kernel, virtual, device, await device.lease(self._user))
+            module = await self.load(kernel, virtual, device, await device.lease(tenant))
             module.pins -= 1
         return module
 
-    async def variable(self, name: str, layout: Layout, device: SharedDevice) -> Buffer:
+    async def variable(
+        self, name: str, layout: Layout, device: SharedDevice, tenant: Tenant
+    ) -> Buffer:
         target = self._targets[device]
         variables = {v.name: v for v in target.translated.translation.variables}
         kernel = next((k for k in target.kernels.values() if _buildable(k)), None)
@@ -159,9 +161,9 @@ class Program:
             raise invalid(f"The program has no variable {name!r}, or no kernel.")
         if layout.size != (variable := variables[name]).size:
             raise invalid(f"The variable {name} has {variable.size} bytes, and not {layout.size}.")
-        with contextlib.ExitStack() as holds, device.in_use(self._user):
+        with contextlib.ExitStack() as holds, device.in_use(tenant):
             holds.enter_context(self._held())
-            module = await self.build_only(kernel, device)
+            module = await self.build_only(kernel, device, tenant)
             assert self._state is not None
             lease, _ = self._state
             buffer = Buffer(

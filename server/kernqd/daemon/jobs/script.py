@@ -74,6 +74,7 @@ class CheckedScript:
 
     def __init__(self, script: Script, holdings: Holdings) -> None:
         self.arrays, self.footprint, self.user = script.arrays, script.footprint, holdings.user
+        self.tenant = holdings.tenant
         self.buffers: list[Buffer] = [holdings.buffer(id) for id in script.buffer_ids]
         ids = {step.program_id for step in script.steps if isinstance(step, Launch)}
         self.programs = {id: holdings.program(id) for id in ids}

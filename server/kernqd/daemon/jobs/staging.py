@@ -66,7 +66,7 @@ class Staging:
 
     async def _load(self) -> None:
         batch, device = self._batch, self._script.device
-        lease = await device.lease(self._job.user)
+        lease = await device.lease(self._script.tenant)
         batch.worker, batch.pinned = lease.worker, []
         for entry in self._script.entries:
             module = await entry.program.load(entry.kernel, entry.virtual, device, lease)

@@ -67,7 +67,8 @@ class Service(Oversight):
                 client.credential = credential(context)
             else:
                 devices = self._named(first.hello.device)
-                client = self._clients.open(user, credential(context), devices)
+                worker = first.hello.worker and decode.checked_id(first.hello.worker)
+                client = self._clients.open(user, credential(context), devices, worker)
             await ClientStream(client, context, self._jobs, self._gate.users).serve(first)
 
     async def Compile(
@@ -110,7 +111,7 @@ class Service(Oversight):
             device = client.place([program], [])
             kernel = program.kernel(request.kernel, device)
             check_features(kernel, device.info)
-            module = await program.build_only(kernel, device)
+            module = await program.build_only(kernel, device, client.tenant)
             built, required = module.limits[kernel.symbol], kernel.required_group
             response = program_pb2.DescribeKernelResponse(
                 device=device.info.id,
@@ -139,11 +140,11 @@ class Service(Oversight):
                 if request.variable:
                     program = client.program(request.program_id)
                     buffer = await program.variable(
-                        request.variable, layout, client.place([program], [])
+                        request.variable, layout, client.place([program], []), client.tenant
                     )
                 else:
                     buffer = await Buffer.create(
-                        user, client.home(), layout, not request.uninitialized
+                        client.tenant, client.home(), layout, not request.uninitialized
                     )
                 if client.closed or client.buffers.setdefault(id, buffer) is not buffer:
                     buffer.drop()

@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
+from typing import NamedTuple
 
 from kernq.errors import Error
 from kernqd.core.scheduling.memory import Claim
@@ -27,11 +28,18 @@ _USABLE_SHARE = 0.97  # The rest is for the driver's own needs.
 _CAP_STEP = 64 << 20
 
 
-@dataclass(eq=False)
-class Lease:
-    """A user's worker on a device, with the modules that it has loaded."""
+class Tenant(NamedTuple):
+    """Whom a worker serves: those of a user's clients that give this name, or that give none."""
 
     user: User
+    name: str = ""
+
+
+@dataclass(eq=False)
+class Lease:
+    """A tenant's worker on a device, with the modules that it has loaded."""
+
+    tenant: Tenant
     worker: Worker
     modules: Modules
     used: float = field(default_factory=monotonic)
@@ -54,45 +62,45 @@ class SharedDevice:
             self.memory,
             lambda: Worker(config, confiner.worker(self.info.backend), self._patience),
         )
-        self.uses: Counter[str] = Counter()
-        """Each user's jobs here, and buffers in the making."""
+        self.uses: Counter[Tenant] = Counter()
+        """Each tenant's jobs here, and buffers in the making."""
         self._settings = settings
-        self._leases: dict[str, Lease] = {}
-        self._leasing: dict[str, asyncio.Task[Error | None]] = {}
+        self._leases: dict[Tenant, Lease] = {}
+        self._leasing: dict[Tenant, asyncio.Task[Error | None]] = {}
 
-    def hold(self, user: User) -> None:
-        """Keep the user's worker from being taken for idle, until `let_go`."""
-        self.uses[user.key] += 1
+    def hold(self, tenant: Tenant) -> None:
+        """Keep the tenant's worker from being taken for idle, until `let_go`."""
+        self.uses[tenant] += 1
 
-    def let_go(self, user: User) -> None:
-        self.uses[user.key] -= 1
-        if lease := self._leases.get(user.key):
+    def let_go(self, tenant: Tenant) -> None:
+        self.uses[tenant] -= 1
+        if lease := self._leases.get(tenant):
             lease.used = monotonic()
 
     @contextlib.contextmanager
-    def in_use(self, user: User) -> Iterator[None]:
-        self.hold(user)
+    def in_use(self, tenant: Tenant) -> Iterator[None]:
+        self.hold(tenant)
         try:
             yield
         finally:
-            self.let_go(user)
+            self.let_go(tenant)
 
     @property
     def watchdog_seconds(self) -> float:
         return self._settings.watchdog_seconds
 
-    def living_lease(self, user: User) -> Lease | None:
-        lease = self._leases.get(user.key)
+    def living_lease(self, tenant: Tenant) -> Lease | None:
+        lease = self._leases.get(tenant)
         return lease if lease and lease.worker.alive else None
 
-    async def lease(self, user: User) -> Lease:
-        """Return the user's living worker, starting one if there is none. Hold it first."""
-        while not (lease := self.living_lease(user)):
-            if user.key not in self._leasing:
-                self._leasing[user.key] = asyncio.create_task(self._new_lease(user))
-            if error := await asyncio.shield(self._leasing[user.key]):
+    async def lease(self, tenant: Tenant) -> Lease:
+        """Return the tenant's living worker, starting one if there is none. Hold it first."""
+        while not (lease := self.living_lease(tenant)):
+            if tenant not in self._leasing:
+                self._leasing[tenant] = asyncio.create_task(self._new_lease(tenant))
+            if error := await asyncio.shield(self._leasing[tenant]):
                 raise Error(error.reason, error.message, **error.details)
-        self._cap_host_memory(user.key)
+        self._cap_host_memory(tenant.user.key)
         return lease
 
     def quota(self, user: User) -> int:
@@ -113,12 +121,19 @@ class SharedDevice:
 
     def hand_back(self, user: User) -> None:
         """Let a worker that has run only the daemon's own code serve someone else."""
-        if lease := self._leases.pop(user.key, None):
+        if lease := self._leases.pop(Tenant(user), None):
             self.supply.adopt(lease.worker)
 
-    def retire_idle(self, for_seconds: float) -> None:
+    def tenants(self) -> set[Tenant]:
+        """Return those that have a worker here, or will have."""
+        return {*self._leases, *self._leasing, *+self.uses}
+
+    def retire_idle(self, for_seconds: float, connected: Collection[Tenant]) -> None:
+        """A named worker does not wait for so long once its last client has gone."""
+        self.uses = +self.uses
         for lease in self._idle_leases():
-            if monotonic() - lease.used >= for_seconds:
+            deserted = lease.tenant.name and lease.tenant not in connected
+            if deserted or monotonic() - lease.used >= for_seconds:
                 self.supply.retire(lease.worker)
 
     async def close(self) -> None:
@@ -133,8 +148,8 @@ class SharedDevice:
     def _idle_leases(self) -> list[Lease]:
         idle = [
             lease
-            for key, lease in self._leases.items()
-            if not (self.uses[key] or lease.worker.memory.live or lease.modules.pinned)
+            for tenant, lease in self._leases.items()
+            if not (self.uses[tenant] or lease.worker.memory.live or lease.modules.pinned)
         ]
         return sorted(idle, key=lambda lease: lease.used)
 
@@ -145,36 +160,38 @@ class SharedDevice:
             return self.ledger.room(user, self.ledger.capacity) < size
 
         for lease in self._idle_leases():
-            if short() and lease.user.key != user:
+            if short() and lease.tenant.user.key != user:
                 self.supply.retire(lease.worker)
-        if short() and user in self._leases:
+        if short() and any(tenant.user.key == user for tenant in self._leases):
             self.supply.drop_spare()
 
-    async def _new_lease(self, user: User) -> Error | None:
+    async def _new_lease(self, tenant: Tenant) -> Error | None:
         try:
-            if old := self._leases.get(user.key):
+            if old := self._leases.get(tenant):
                 await asyncio.shield(old.worker.child.ended)  # Its memory is back only then.
-            self._make_room(self.supply.context_bytes, user.key)
+            self._make_room(self.supply.context_bytes, tenant.user.key)
             worker = await self.supply.take()
             if isinstance(worker, Error):
                 return worker
             load_seconds = max(self._settings.compile_seconds, 30)
-            modules = Modules(worker, lambda: self.turns.aside(user.key), load_seconds)
-            lease = self._leases[user.key] = Lease(user, worker, modules)
+            modules = Modules(worker, lambda: self.turns.aside(tenant.user.key), load_seconds)
+            lease = self._leases[tenant] = Lease(tenant, worker, modules)
             worker.when_dead(lambda: self._vacate(lease))
             return None
         finally:
-            del self._leasing[user.key]
+            del self._leasing[tenant]
 
     def _vacate(self, lease: Lease) -> None:
-        if self._leases.get(lease.user.key) is lease:
-            del self._leases[lease.user.key]
+        if self._leases.get(lease.tenant) is lease:
+            del self._leases[lease.tenant]
 
     def _cap_host_memory(self, user: str) -> None:
         """Where the device's memory is the host's, what is held there comes on top."""
-        if lease := self._leases.get(user):
+        for tenant, lease in self._leases.items():
+            if tenant.user.key != user:
+                continue
             held = 0 if self.info.is_gpu and not self.info.integrated else self.ledger.held[user]
-            cap = lease.user.quotas.host_memory + (held // _CAP_STEP + 1) * _CAP_STEP
+            cap = tenant.user.quotas.host_memory + (held // _CAP_STEP + 1) * _CAP_STEP
             if cap != lease.memory_cap:
                 lease.memory_cap = cap
                 lease.worker.child.set_memory_cap(cap)
