@@ -65,7 +65,7 @@ def run(twin, values, place, boxes, threads, **facts):
         busy = [0.0] * UNITS
         for number in range(first, min(first + WAVE, count)):
             if number and gpu.clock >= due:
-                gpu.pinned.at(place.marks + marks.ANY_SKIPPED, 1)[0] = 1
+                gpu.pinned.at(place.marks + marks.ANY, 1)[0] = 1
                 gpu.pinned.at(place.marks + marks.FIRST_GROUP + number, 1)[0] = 1
                 continue
             index = np.add(np.unravel_index(number, boxes, order="F"), place.origin)

@@ -27,10 +27,10 @@ class Marks:
 
     def take_skipped(self, groups: int) -> NDArray[np.intp]:
         """Return the groups that a finished piece left out, and wipe their marks."""
-        if not self._bytes[marks.ANY_SKIPPED]:
+        if not self._bytes[marks.ANY]:
             return NONE_SKIPPED
         flags = self._bytes[marks.FIRST_GROUP : marks.FIRST_GROUP + groups]
         skipped = np.flatnonzero(flags)
         flags[:] = 0
-        self._bytes[marks.ANY_SKIPPED] = 0
+        self._bytes[marks.ANY] = 0
         return skipped

@@ -81,7 +81,7 @@ _LEAVE_IF_LATE = f"""{{
     or.b32 {_K}n, {_K}n, {_K}c;
     setp.eq.u32 {_K}p, {_K}n, 0;
     ld.param.u64 {_K}at, [{_PIECE} + {ptx_slice.MARKS}];
-    @{_K}p st.global.u8 [{_K}at + {marks.ANY_SKIPPED}], 1;
+    @{_K}p st.global.u8 [{_K}at + {marks.ANY}], 1;
     cvt.u64.u32 {_K}now, {_K}i;
     add.u64 {_K}at, {_K}at, {_K}now;
     @{_K}p st.global.u8 [{_K}at + {marks.FIRST_GROUP}], 1;

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.demands import frame_sizes, uses_sub_groups
 from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
@@ -19,9 +20,9 @@ _MAX_INLINED = 100_000  # instructions, beyond which a build takes minutes
 
 
 def with_safe_calls(module: Module) -> Module:
-    callers = graph.reverse(graph.call_graph(module))
+    callers = flow.reverse(graph.call_graph(module))
     large = [key for key, size in frame_sizes(module).items() if size > _LARGE_FRAME]
-    inlined, passing = graph.reach(callers, large), _passing_triples(module, callers)
+    inlined, passing = flow.reach(callers, large), _passing_triples(module, callers)
     if _growth(module, passing) <= _MAX_INLINED or uses_sub_groups(module):
         inlined |= passing
     else:
@@ -31,7 +32,7 @@ def with_safe_calls(module: Module) -> Module:
     return replace(module, functions=functions)
 
 
-def _passing_triples(module: Module, callers: graph.Graph) -> set[int]:
+def _passing_triples(module: Module, callers: flow.Graph) -> set[int]:
     """Find the functions that take or return a 3-vector, or may reach one through a parameter."""
     triples = {i.result for i in module.declared(Op.TYPE_VECTOR) if i.operands[1] == 3}
     pointers = {i.result: i.operands for i in module.declared(Op.TYPE_POINTER)}
@@ -41,7 +42,7 @@ def _passing_triples(module: Module, callers: graph.Graph) -> set[int]:
         if pointee in triples and storage != Storage.INPUT
     }
     functions = {key: function for key, function in module.functions.items() if function.body}
-    reaching = graph.reach(
+    reaching = flow.reach(
         callers, (key for key, f in functions.items() if any(i.type in to_triples for i in f))
     )
     return {
@@ -55,7 +56,7 @@ def _passing_triples(module: Module, callers: graph.Graph) -> set[int]:
 def _growth(module: Module, inlined: Collection[int]) -> int:
     """Count the most instructions that a function would gain if these were inlined."""
     sizes = {key: len(function.body) for key, function in module.functions.items()}
-    for key in graph.post_order(graph.call_graph(module)):
+    for key in flow.post_order(graph.call_graph(module)):
         body = module.functions[key].body
         calls = (i.operands[0] for i in body if i.op == Op.FUNCTION_CALL)
         sizes[key] += sum(sizes[callee] for callee in calls if callee in inlined)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.layout import layouts
@@ -28,7 +29,7 @@ def demands(module: Module) -> Demands:
     return Demands(
         {e.symbol: required[e.function] for e in module.entry_points if e.function in required},
         uses_sub_groups(module),
-        sorted(names.get(key, "") for key in graph.cyclic(graph.call_graph(module))),
+        sorted(names.get(key, "") for key in flow.cyclic(graph.call_graph(module))),
         max(frame_sizes(module).values(), default=0),
     )
 

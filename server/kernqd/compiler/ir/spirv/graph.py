@@ -3,67 +3,14 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable
 
+from kernqd.compiler.ir.flow import Graph, cyclic
 from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
 from kernqd.compiler.ir.spirv.opcodes import Op
 
-Graph = Mapping[int, Collection[int]]
 Blocks = dict[int, list[Instruction]]
 """A function's blocks in order, by label. Each starts with its label."""
-
-
-def reach(graph: Graph, roots: Iterable[int]) -> set[int]:
-    """Return the roots and all that they lead to."""
-    seen = set(roots)
-    pending = list(seen)
-    while pending:
-        for node in graph.get(pending.pop(), ()):
-            if node not in seen:
-                seen.add(node)
-                pending.append(node)
-    return seen
-
-
-def reverse(graph: Graph) -> Graph:
-    reversed_graph: dict[int, set[int]] = defaultdict(set)
-    for node, successors in graph.items():
-        for successor in successors:
-            reversed_graph[successor].add(node)
-    return reversed_graph
-
-
-def post_order(graph: Graph) -> list[int]:
-    """List the nodes, each after all that it leads to, as far as cycles allow."""
-    finished: list[int] = []
-    seen: set[int] = set()
-    stack = [(node, False) for node in graph]
-    while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            finished.append(node)
-        elif node not in seen:
-            seen.add(node)
-            stack += [(node, True), *((successor, False) for successor in graph.get(node, ()))]
-    return finished
-
-
-def cyclic(graph: Graph) -> set[int]:
-    """Return the nodes that lie on a cycle, by Kosaraju's two searches."""
-    finished = post_order(graph)
-    seen = set(finished)
-    predecessors = reverse(graph)
-    on_cycle: set[int] = set()
-    for root in reversed(finished):
-        pending = [root] if root in seen else []
-        while pending:
-            # The root is met again, like the rest of its component, only by way of a cycle.
-            found = seen.intersection(predecessors.get(pending.pop(), ()))
-            seen -= found
-            on_cycle |= found
-            pending += found
-        seen.discard(root)
-    return on_cycle
 
 
 def dependencies(module: Module) -> Graph:
@@ -113,24 +60,6 @@ def control_flow(module: Module, blocks: Blocks) -> dict[int, list[int]]:
         label: [target for target in module.references(block[-1]) if target in blocks]
         for label, block in blocks.items()
     }
-
-
-def back_edges(flow: Graph, entry: int) -> list[tuple[int, int]]:
-    """List the jumps that close a loop, as a depth-first search meets them."""
-    found = []
-    seen = {entry}
-    path = {entry: iter(flow[entry])}
-    while path:
-        block = next(reversed(path))
-        target = next(path[block], None)
-        if target is None:
-            del path[block]
-        elif target in path:
-            found.append((block, target))
-        elif target not in seen:
-            seen.add(target)
-            path[target] = iter(flow[target])
-    return found
 
 
 def looped_instructions(module: Module, function: Function) -> list[Instruction]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import cached_property
 from graphlib import TopologicalSorter
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.module import EntryPoint, Module
 from kernqd.compiler.ir.spirv.opcodes import Op
@@ -38,7 +39,7 @@ class Inlining:
     def _calls(self) -> dict[int, list[int]]:
         """What each function calls, as often as it does, but for recursion."""
         functions = self._module.functions
-        inlined = functions.keys() - graph.cyclic(graph.call_graph(self._module))
+        inlined = functions.keys() - flow.cyclic(graph.call_graph(self._module))
         return {
             id: [
                 i.operands[0]

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection
 from dataclasses import replace
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.module import EntryPoint, Instruction, Module, decode_string, rejected
 from kernqd.compiler.ir.spirv.opcodes import ANNOTATIONS, EXECUTION_MODES, Capability, Op, Storage
@@ -22,7 +23,7 @@ def isolate(module: Module, symbols: Collection[str]) -> Module:
         raise rejected(f"The SPIR-V has no kernel named {min(missing)!r}.")
     kernels = {entry.function for entry in entries.values()}
     dependencies = graph.dependencies(module)
-    live = graph.reach(dependencies, kernels)
+    live = flow.reach(dependencies, kernels)
     functions = {key: function for key, function in module.functions.items() if key in live}
     live.update(i.result for function in functions.values() for i in function if i.result)
 
@@ -42,7 +43,7 @@ def isolate(module: Module, symbols: Collection[str]) -> Module:
 
     def narrowed(entry: EntryPoint) -> Instruction:
         """Its interface is the variables that it reaches, whatever it was said to be."""
-        interface = sorted(listed & graph.reach(dependencies, [entry.function]))
+        interface = sorted(listed & flow.reach(dependencies, [entry.function]))
         return entry._replace(interface=tuple(interface)).encode()
 
     needed = dict.fromkeys(filter(is_needed, module.preamble))  # numba-dpex repeats decorations

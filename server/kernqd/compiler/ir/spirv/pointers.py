@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 
-from kernqd.compiler.ir.spirv.graph import reach
+from kernqd.compiler.ir.flow import reach
 from kernqd.compiler.ir.spirv.module import Instruction, Module
 from kernqd.compiler.ir.spirv.opcodes import ACCESS_CHAINS, POINTER_CASTS, STD_ONLY_READS, Op
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.inlining import Inlining
@@ -102,4 +103,4 @@ def undefined_names(module: Module) -> list[str]:
 
 def _used_by_kernels(module: Module) -> set[int]:
     kernels = [entry.function for entry in module.entry_points]
-    return graph.reach(graph.dependencies(module), kernels) - built_in_variables(module).keys()
+    return flow.reach(graph.dependencies(module), kernels) - built_in_variables(module).keys()

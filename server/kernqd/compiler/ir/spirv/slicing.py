@@ -20,7 +20,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 
-from kernqd.compiler.ir import UntranslatableError
+from kernqd.compiler.ir import UntranslatableError, flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.builder import Builder, Code
 from kernqd.compiler.ir.spirv.built_ins import Place, Reads, is_size
@@ -64,7 +64,7 @@ class _Slicer:
         self._traits = Traits(module)
         self._reads = Reads(module, {*_SHIFTED, *_REPLACED, *_DERIVED})
         readers = [k for k, f in module.functions.items() if any(map(self._reads.loaded_by, f))]
-        self._given_piece = graph.reach(graph.reverse(graph.call_graph(module)), readers)
+        self._given_piece = flow.reach(flow.reverse(graph.call_graph(module)), readers)
         self._refuse_hidden_readers()
 
         self._annotations: dict[int, list[Instruction]] = defaultdict(list)
@@ -220,7 +220,7 @@ class _Slicer:
 
         code.label(skip)
         own_mark = code.size(Op.I_ADD, group, builder.integer(64, marks.FIRST_GROUP))
-        for offset in (own_mark, builder.integer(64, marks.ANY_SKIPPED)):
+        for offset in (own_mark, builder.integer(64, marks.ANY)):
             code.do(Op.STORE, address(offset), builder.integer(8, 1))
         code.do(Op.RETURN)
         code.label(run)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.layout import Layout, round_up
@@ -65,7 +66,7 @@ class Traits:
     def __init__(self, module: Module) -> None:
         self._module = module
         self._dependencies = graph.dependencies(module)
-        self._dependents = graph.reverse(self._dependencies)
+        self._dependents = flow.reverse(self._dependencies)
         self._modes = {
             i.operands[:2]: i.operands[2:] for i in module.preamble if i.op in EXECUTION_MODES
         }
@@ -73,7 +74,7 @@ class Traits:
         unseen = _functions_with(module, lambda instruction: instruction.op in _UNSEEN_CODE)
         unseen |= {key for key, function in module.functions.items() if not function.body}
         looped = {key: graph.looped_instructions(module, f) for key, f in module.functions.items()}
-        recursive = graph.cyclic(graph.call_graph(module))
+        recursive = flow.cyclic(graph.call_graph(module))
 
         self._grouped = self._spread(
             unseen,
@@ -125,7 +126,7 @@ class Traits:
 
     def local_bytes(self, entry: EntryPoint, layouts: dict[int, Layout]) -> int:
         total = 0
-        for key in sorted(graph.reach(self._dependencies, [entry.function])):
+        for key in sorted(flow.reach(self._dependencies, [entry.function])):
             op, operands, _, _ = self._module.definitions[key]
             if op == Op.VARIABLE and operands[0] == Storage.WORKGROUP:
                 size, alignment = layouts.get(self._module.type_of(key).operands[1], Layout(0, 1))
@@ -133,7 +134,7 @@ class Traits:
         return total
 
     def _spread(self, *sources: Iterable[int]) -> set[int]:
-        return graph.reach(self._dependents, set().union(*sources))
+        return flow.reach(self._dependents, set().union(*sources))
 
     def _finds_pointer(self, instruction: Instruction) -> bool:
         """Tell whether it yields a pointer that is not computed from another."""
@@ -150,7 +151,7 @@ class Traits:
         for variable in module.declared(Op.VARIABLE):
             if module.decorations(variable.result, Decoration.HOST_ACCESS):
                 stored = module.type_of(variable.result).operands[1]
-                parts = graph.reach(self._dependencies, [stored])
+                parts = flow.reach(self._dependencies, [stored])
                 if any(module.definitions[part].op == Op.TYPE_POINTER for part in parts):
                     yield variable.result
 

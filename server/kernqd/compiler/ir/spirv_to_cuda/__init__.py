@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from importlib import resources
 
 from kernq.errors import Error, Reason
-from kernqd.compiler.ir import UntranslatableError
+from kernqd.compiler.ir import UntranslatableError, flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.binary import read
 from kernqd.compiler.ir.spirv.module import Module, malformed
@@ -53,7 +53,7 @@ def readers_of_global_size(code: bytes) -> set[str]:
     """Return the symbols of the kernels that could tell if their launch were padded."""
     module = read(code)
     sizes = [key for key, name in built_in_names(module).items() if name in FROM_GRID]
-    readers = graph.reach(graph.reverse(graph.dependencies(module)), sizes)
+    readers = flow.reach(flow.reverse(graph.dependencies(module)), sizes)
     return {point.symbol for point in module.entry_points if point.function in readers}
 
 
@@ -65,7 +65,7 @@ def printers(code: bytes) -> set[str]:
         for key, function in module.functions.items()
         if any(i.op == Op.EXT_INST and i.operands[1] == Std.PRINTF for i in function.body)
     ]
-    callers = graph.reach(graph.reverse(graph.call_graph(module)), printing)
+    callers = flow.reach(flow.reverse(graph.call_graph(module)), printing)
     return {point.symbol for point in module.entry_points if point.function in callers}
 
 
@@ -95,7 +95,7 @@ def _lines(module: Module, kernels: Sequence[Signature]) -> Iterator[str]:
     done: set[int] = set(built_ins)
     for position, kernel in enumerate(kernels):
         point = points[kernel.symbol]
-        used = graph.reach(dependencies, [point.function])
+        used = flow.reach(dependencies, [point.function])
         pending = used - done
         new = [each for key, each in module.functions.items() if key in pending and each.body]
         try:

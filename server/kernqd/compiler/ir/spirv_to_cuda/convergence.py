@@ -13,7 +13,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import NamedTuple
 
 from kernqd.compiler.ir import UntranslatableError
-from kernqd.compiler.ir.spirv.graph import back_edges, reach, reverse
+from kernqd.compiler.ir.flow import back_edges, reach, reverse
 
 Flow = Mapping[int, Sequence[int]]
 

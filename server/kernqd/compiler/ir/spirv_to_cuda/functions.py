@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator
 
-from kernqd.compiler.ir import UntranslatableError
+from kernqd.compiler.ir import UntranslatableError, flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.module import Function, Instruction
 from kernqd.compiler.ir.spirv.opcodes import BRANCHES, COLLECTIVES, Attribute, Decoration, Op
@@ -51,12 +51,12 @@ class Functions:
         self._values = values
         self._built_ins = built_ins
         module = values.module
-        callers = graph.reverse(graph.call_graph(module))
+        callers = flow.reverse(graph.call_graph(module))
         bodies = {key: function.body for key, function in module.functions.items()}
-        self._collective = graph.reach(
+        self._collective = flow.reach(
             callers, (key for key in bodies if any(i.op in COLLECTIVES for i in bodies[key]))
         )
-        self._non_uniform = graph.reach(
+        self._non_uniform = flow.reach(
             callers, (key for key in bodies if any(map(groups.is_non_uniform, bodies[key])))
         )
         self._dependencies = graph.dependencies(module)
@@ -94,7 +94,7 @@ class Functions:
         module = self._values.module
         opaque = [*module.functions, *(each.result for each in module.declared(Op.VARIABLE))]
         within = {**self._dependencies, **dict.fromkeys(opaque, ())}
-        used = graph.reach(within, self._dependencies[function.header.result])
+        used = flow.reach(within, self._dependencies[function.header.result])
         return [
             variables.as_computed(i)
             for i in module.preamble
@@ -149,13 +149,13 @@ class Functions:
     def _meetings(self, function: int, blocks: dict[int, list[Instruction]]) -> Meetings:
         if function not in self._non_uniform:
             return Meetings({}, {})
-        flow = graph.control_flow(self._values.module, blocks)
+        jumps = graph.control_flow(self._values.module, blocks)
         collective = [
             label
             for label, block in blocks.items()
             if any(i.op in COLLECTIVES for i in block) or graph.callees(block) & self._collective
         ]
-        return meetings(flow, next(iter(blocks)), collective)
+        return meetings(jumps, next(iter(blocks)), collective)
 
     def _leave(self, terminator: Instruction, jump: Callable[[int], str]) -> str:
         values, (op, operands, _, _) = self._values, terminator

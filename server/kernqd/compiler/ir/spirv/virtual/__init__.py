@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.builder import Builder
 from kernqd.compiler.ir.spirv.isolation import isolate
@@ -42,7 +43,7 @@ def make_virtual(module: Module) -> Module:
         for key, function in module.functions.items()
         if any(i.result in watching or pointers.needs_table(i) for i in function.body)
     ]
-    given_table = graph.reach(graph.reverse(graph.call_graph(module)), [*users, *kernels])
+    given_table = flow.reach(flow.reverse(graph.call_graph(module)), [*users, *kernels])
 
     builder = Builder(replace(module, preamble=_still_true(module, pointers, given_table)))
     if any(kernels.values()):

@@ -11,6 +11,7 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
 from kernqd.compiler.ir.spirv.opcodes import (
@@ -35,7 +36,7 @@ class Endings:
         self._module = module
         self._unsteady = _from_memory(module, pointers)
         collective = [k for k, f in module.functions.items() if any(i.op in COLLECTIVES for i in f)]
-        self._collective = graph.reach(graph.reverse(graph.call_graph(module)), collective)
+        self._collective = flow.reach(flow.reverse(graph.call_graph(module)), collective)
 
         self.exits: dict[int, bool] = {}
         """Blocks that end in a way out of a loop, and whether that is the branch for true."""
@@ -131,18 +132,18 @@ def _from_memory(module: Module, pointers: Pointers) -> set[int]:
                 for touch in pointers.touches(instruction):
                     if not pointers.is_built_in(operands[touch.position]):
                         loaded.add(result)
-    return graph.reach(users, loaded)
+    return flow.reach(users, loaded)
 
 
 def loops(module: Module, blocks: graph.Blocks) -> Iterator[tuple[int, int, list[int]]]:
     """Give the head, the last block and all the blocks of each loop."""
     if not blocks:
         return
-    flow = graph.control_flow(module, blocks)
-    before = graph.reverse(flow)
+    jumps = graph.control_flow(module, blocks)
+    before = flow.reverse(jumps)
     latches: dict[int, list[int]] = defaultdict(list)
-    for latch, head in graph.back_edges(flow, next(iter(flow))):
+    for latch, head in flow.back_edges(jumps, next(iter(jumps))):
         latches[head].append(latch)
     for head, ends in latches.items():
-        loop = (graph.reach({**before, head: ()}, ends) | {head}) & graph.reach(flow, [head])
-        yield head, ends[0], [label for label in flow if label in loop]
+        loop = (flow.reach({**before, head: ()}, ends) | {head}) & flow.reach(jumps, [head])
+        yield head, ends[0], [label for label in jumps if label in loop]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import Counter
 
+from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.builder import Builder
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
@@ -52,7 +53,7 @@ def hint_at_scalar_code(module: Module, pointers: Pointers, builder: Builder) ->
     }
     dependencies = graph.dependencies(module)
     for kernel in {entry.function for entry in module.entry_points} - hinted:
-        reached = graph.reach(dependencies, [kernel])
+        reached = flow.reach(dependencies, [kernel])
         spare = sum(work[key] - _LEAST_WORK_PER_ACCESS * accesses[key] for key in reached)
         if spare < 0 and reached.isdisjoint(together):
             builder.add(Op.EXECUTION_MODE, kernel, Mode.VEC_TYPE_HINT, SCALAR_CODE)

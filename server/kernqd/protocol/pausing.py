@@ -1,0 +1,61 @@
+"""What the host and a kernel that can pause inside its work-groups agree on.
+
+A work-item counts its loops' turns in *fuel*, of which a unit is about one instruction. When that
+runs out it looks at the time, and either takes new fuel or saves what is live and ends. It makes
+at least one turn in each slice, whatever its fuel.
+
+Paused groups are kept in the *room*, which is device memory that starts as zeros:
+
+    owners   a u32 for each slot: 0 if it is free, or the key of the group that is saved in it
+    orders   a u32 for each group of the slice, x fastest: FRESH, LEAVE, or FIRST_SLOT + its slot
+    slots    each laid out as its pass sees fit
+
+A group's key is `first_key` plus its number within the slice. To pause for the first time it
+claims a slot by compare-and-swap on the owners, trying each in turn from its key modulo their
+count, so that all its work-items find the same one. If none is free it runs on. A group that has
+paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
+that have ended, and does not clear them.
+"""
+
+from __future__ import annotations
+
+import struct
+from enum import IntEnum
+
+from msgspec import Struct
+
+FRESH, LEAVE, FIRST_SLOT = range(3)
+
+MAX_FUEL = 1 << 30
+ALIGNMENT = 16  # of a slot, and of each local-memory argument's part in it
+
+
+class Field(IntEnum):
+    """The u64 lanes of the last parameter. In SPIR-V the room is a parameter just before it."""
+
+    FUEL = 0  # from 1 to MAX_FUEL
+    UNTIMED = 1  # If set, pause whenever the fuel runs out. If not, only once the slice is late.
+    SLOTS = 2  # how many there are; with none, the kernel never pauses
+    FIRST_KEY = 3
+    ORDERS = 4  # their offset in the room; 0 if every group is fresh
+    FIRST_SLOT = 5  # its offset in the room
+    SLOT_BYTES = 6
+    EXTRA = 7  # in PTX the room's address; in SPIR-V, from here on, each local argument's size
+
+
+LANES = 16
+LAYOUT = struct.Struct(f"<{LANES}Q")
+MAX_LOCAL_ARGUMENTS = LANES - Field.EXTRA
+
+
+class Frame(Struct, frozen=True):
+    """Describes what a kernel that can pause saves."""
+
+    item_bytes: int  # for each work-item
+    group_bytes: int  # for each group, with the local memory that the kernel declares
+    portable: bool  # it holds no address, so it fits wherever the kernel's arguments then lie
+
+    def slot_bytes(self, group_size: int, local_sizes: list[int]) -> int:
+        """`local_sizes` are those of the local memory that the launch asks for."""
+        parts = (self.group_bytes, self.item_bytes * group_size, *local_sizes)
+        return sum(size + -size % ALIGNMENT for size in parts)
