@@ -143,18 +143,38 @@ def test_a_floor_is_an_index_and_holds_any_float(python):
     assert [each.tolist() for each in found] == [each.tolist() for each in expected]
 
 
-@pytest.mark.parametrize("form", ["{} + i", "{} % (i + 7)"])
-def test_a_floor_that_no_integer_holds_fails_the_job_and_numpys_does_not(python, form):
-    whole, floating = (
-        kernel_of(python, "out[i] = " + form.format(f"{module}.floor(a)"))
-        for module in ("math", "np")
-    )
-    fitting, beyond, out = np.array([-(2.0**63), -2.5]), np.array([2.0**63, -1e300]), np.zeros(2)
-    for kernel, x in ((whole, fitting), (floating, beyond)):
-        kernel.run(x, out, global_size=2)
-        expected = [eval(form.format(math.floor(a)), {"i": i}) for i, a in enumerate(x)]
-        assert out.tolist() == list(map(float, expected))
-    failure("KERNEL_FAULT", whole.run, beyond, out, global_size=2)
+FLOORS = [
+    *("w + n", "n - w", "w * (i + 2)", "-w", "abs(w - n)", "w // (i + 2)", "w % (i + 7)"),
+    *("(w + n) % 1000003", "min(w, n)", "max(n, w, 3)", "w if i % 2 else n", "w + n > w + n - 1"),
+    *("int(w) + True", "(w * 6364136223846793005 ^ n) & 0xFFFF", "divmod(w, -3 - i)[1]"),
+    *("min(w, 2**40) ** 2 % 977 if w > 0 else 0", "len(range(max(w, 0), 5))", "w in (n, -3)"),
+]
+
+
+@pytest.mark.filterwarnings("error:In a kernel")
+@pytest.mark.parametrize("dtype", ["f8", "f4"])
+def test_a_floor_is_pythons_integer_at_any_size(python, dtype):
+    lines = ["def k(item, x, ns, real, exact):", "i = item.get_id(0)"]
+    lines += ["w, n = math.floor(x[i]), ns[i]", "if i == 0: print(w)"]
+    lines += [f"real[i, {at}] = exact[i, {at}] = {form}" for at, form in enumerate(FLOORS)]
+    x = np.array([-2.5, 7.5, 2.0**63, -(2.0**63), 2.0**64, 1e19, -1e25, 3e38, -3e38, 5], dtype)
+    ns = np.array([2**53 + 1, -(2**60) - 1, 5, -7, 2**53 + 1, -3, 9, 0, 1, 2**63 - 1])
+    real, exact = (np.zeros((len(x), len(FLOORS)), kind) for kind in ("f8", "i8"))
+    kernel = python(HEAD + "\n    ".join(lines))["k"]
+    assert float(kernel.run(x, ns, real, exact, global_size=len(x)).output) == -3
+    for i, at in np.ndindex(real.shape):
+        w, form = math.floor(x[i]), FLOORS[at]
+        expected = int(eval(form, {"w": w, "n": int(ns[i]), "i": i}))
+        assert real[i, at] == pytest.approx(expected, rel=1e-15, abs=0), (form, i)
+        if abs(expected) < 2**63 and not ("//" in form and abs(w) >= 2**63):
+            assert exact[i, at] == expected, (form, i)
+
+
+def test_a_floor_that_no_integer_holds_fails_a_function_that_needs_every_digit(python):
+    kernel, out = kernel_of(python, "out[i] = math.gcd(math.floor(a), 6)"), np.zeros(1)
+    kernel.run(np.array([-8.5]), out, global_size=1)
+    assert out == 3
+    failure("KERNEL_FAULT", kernel.run, np.array([1e300]), out, global_size=1)
 
 
 def test_a_loop_may_carry_a_complex_number(python):

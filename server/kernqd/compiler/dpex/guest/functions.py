@@ -29,6 +29,7 @@ from .rules import (
     unchanged,
 )
 from .toolchain import types
+from .whole_operators import from_float
 from .wholes import Whole
 
 UNARY = """acos acosh asin asinh atan atanh cbrt cos cosh erf erfc exp exp2 expm1 fabs lgamma log
@@ -100,7 +101,9 @@ def _whole_as_math_does(name: str) -> Rule:
     def rule(x: Any) -> Plan | None:
         if (plan := whole(name)(x)) is None:
             return None
-        return converted(plan, (uint64 if is_wide(x) else int64) if is_integer(x) else Whole(x))
+        if is_integer(x):
+            return converted(plan, uint64 if is_wide(x) else int64)
+        return Plan(Whole(x), [x], lambda site, x: from_float(site, site.opencl(name, x)))
 
     return rule
 

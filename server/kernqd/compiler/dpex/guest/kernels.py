@@ -21,7 +21,7 @@ from . import (
     review,
     rules,
     ufuncs,
-    wholes,
+    whole_operators,
 )
 from .reports import Place, Refusal
 from .rules import options
@@ -44,7 +44,7 @@ def grouped(item, a):
 
 def warm_up() -> None:
     """Most of numba loads during the first compile, so have that over before any fork."""
-    for part in (operators, functions, ufuncs, wholes, rules, hooks):
+    for part in (operators, functions, ufuncs, whole_operators, rules, hooks):
         part.install()
     array = {"passing": "global", "dtype": "float32", "axes": 1}
     for kernel in listing.kernels(_execute(_WARM_UP)).values():

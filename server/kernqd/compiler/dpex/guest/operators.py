@@ -33,10 +33,11 @@ from .toolchain import target_context, types, typing_context
 int64, uint64 = types.int64, types.uint64
 
 _AUGMENTED = "add sub mul floordiv mod pow lshift rshift and_ or_ xor"
-_IN_PLACE = {
+IN_PLACE = {
     getattr(operator, f"i{name.rstrip('_')}"): getattr(operator, name)
     for name in _AUGMENTED.split()
 }
+COMPARISONS = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
 _MOST_FACTORS = 8  # a float's error grows with each, so a higher power calls `pow`
 
 
@@ -364,8 +365,7 @@ def _compare_tuples_by_the_rules() -> None:
 
 
 def install() -> None:
-    signs = {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}
-    RULES.update({getattr(operator, name): _comparison(sign) for name, sign in signs.items()})
+    RULES.update({getattr(operator, name): _comparison(sign) for name, sign in COMPARISONS.items()})
     RULES.update({getattr(operator, name): _bitwise(name) for name in ("and_", "or_", "xor")})
     RULES.update(
         {
@@ -391,6 +391,6 @@ def install() -> None:
             round: _round,
         }
     )
-    RULES.update({in_place: RULES[plain] for in_place, plain in _IN_PLACE.items()})
+    RULES.update({in_place: RULES[plain] for in_place, plain in IN_PLACE.items()})
     _unify_integers_as_integers()
     _compare_tuples_by_the_rules()

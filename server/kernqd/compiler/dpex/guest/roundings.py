@@ -22,7 +22,7 @@ _CURE = (
 def warnings(body: Body) -> Iterator[Remark]:
     large = _may_be_large(body)
     for statement in body.statements(ir.Assign):
-        if isinstance(body.kind(statement.target), types.Float):
+        if type(body.kind(statement.target)) is types.Float:
             value = statement.value
             is_copy = isinstance(value, ir.Var) or is_expression(value, "cast")
             is_element = is_expression(value, "getitem", "static_getitem")
@@ -31,7 +31,7 @@ def warnings(body: Body) -> Iterator[Remark]:
             ):
                 yield _remark(statement, f"'{body.name(statement.target) or 'this'}'")
     returns = list(body.statements(ir.Return))
-    if any(isinstance(body.kind(each.value), types.Float) for each in returns):
+    if any(type(body.kind(each.value)) is types.Float for each in returns):
         yield from (_remark(each, "the result") for each in returns if each.value.name in large)
 
 

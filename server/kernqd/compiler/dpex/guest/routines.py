@@ -56,10 +56,29 @@ def truncated_remainder(a: Any, b: Any) -> Any:
     return rest - b if rest != 0 and (a < 0) != (b < 0) else rest
 
 
-def exact_integer(whole: Any) -> Any:
-    if whole >= 2.0**63 or whole < -(2.0**63):
+def exact_integer(nearest: Any, bits: Any) -> Any:
+    if type(nearest)(bits) != nearest:
         raise OverflowError
-    return np.int64(whole)
+    return bits
+
+
+def whole_divmod(a: Any, a_bits: Any, b: Any, b_bits: Any, lost: Any) -> Any:
+    """Return whether the quotient's bits are right, and both halves of it and of the rest.
+
+    `lost` is what the float `a` lacks of the dividend.
+    """
+    real = type(a)
+    is_plain_divisor = real(b_bits) == b
+    if is_plain_divisor and real(a_bits) == a:
+        bits, rest_bits = divmod(a_bits, b_bits)
+        estimate = -a if b_bits == -1 else real(bits)
+        return True, estimate, bits, real(rest_bits), rest_bits
+    quotient, rest = divmod(a, b)
+    rest_bits = np.int64(rest)
+    if is_plain_divisor and rest == rest:
+        rest_bits = (rest_bits + lost % b_bits) % b_bits
+        rest = real(rest_bits)
+    return False, quotient, np.int64(0), rest, rest_bits
 
 
 def integer_power(base: Any, exponent: Any) -> Any:

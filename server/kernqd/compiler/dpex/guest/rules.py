@@ -47,6 +47,12 @@ class Plan(_templates.Signature):  # type: ignore[misc, name-defined]
 
 Rule = Callable[..., Plan | None]
 RULES: dict[Any, Rule] = {}
+WHOLE_RULES: dict[Any, Rule] = {}
+"""These come first where the arguments are integers, and one is from `math.floor`."""
+_OF_BITS = {
+    getattr(operator, name)
+    for name in "and_ or_ xor invert lshift rshift iand ior ixor ilshift irshift".split()  # noqa: SIM905
+}
 
 
 @dataclass
@@ -140,8 +146,8 @@ def promoted(*kinds: Any) -> Any:
     return numba.from_dtype(numpy.result_type(*names))
 
 
-def _plan_for(function: Any, arguments: Any, keywords: Any) -> Plan | None:
-    if (rule := RULES.get(function)) is None:
+def _plan_for(rule: Rule | None, arguments: Any, keywords: Any) -> Plan | None:
+    if rule is None:
         return None
     try:
         bound = inspect.signature(rule).bind(*arguments, **dict(keywords))
@@ -152,26 +158,21 @@ def _plan_for(function: Any, arguments: Any, keywords: Any) -> Plan | None:
     return plan
 
 
-def _whole_plan(function: Any, arguments: Any) -> Plan:
-    kind = options.float_type if len(arguments) > 1 else arguments[0].stored
-    kinds = [kind] * len(arguments)
-    plan = _plan_for(function, kinds, {}) or Plan(kind, kinds, numbas(function))
-    return converted(plan, wholes.Whole(kind))
-
-
 def _with_exact_wholes(plan: Plan, arguments: Any) -> Plan:
-    """Fail the job where a plan for integers is given a whole float that no int64 holds."""
+    """Fail the job where a plan for integers is given a whole number that no int64 holds."""
     kinds = list(plan.args)
     for at, (given, taken) in enumerate(zip(arguments, plan.args, strict=False)):
         if isinstance(given, wholes.Whole) and is_integer(taken):
-            kinds[at] = given.stored
+            kinds[at] = given
 
     def emit(site: Site, *values: Any) -> Any:
         operands, given = list(values), list(kinds)
         for at, kind in enumerate(kinds):
             if kind != plan.args[at]:
-                check = Plan(types.int64, [kind], compiled(routines.exact_integer))
-                operands[at], given[at] = site.carry_out(check, [values[at]], [kind]), types.int64
+                parts = kind.stored, types.int64
+                check = Plan(types.int64, parts, compiled(routines.exact_integer))
+                operands[at] = site.carry_out(check, wholes.halves(site.builder, values[at]), parts)
+                given[at] = types.int64
         return site.carry_out(plan, operands, given)
 
     exact = Plan(plan.return_type, kinds, emit)
@@ -217,16 +218,18 @@ def install() -> None:
         if function is operator.getitem:
             container, index = arguments
             return resolve(callee, (_uniform(container, index), wholes.as_integer(index)), keywords)
-        if wholes.stays_whole(function, arguments):
-            return _whole_plan(function, arguments)
+        if wholes.are_whole(arguments) and (
+            plan := _plan_for(WHOLE_RULES.get(function), arguments, keywords)
+        ):
+            return plan
 
         def attempt(given: Any) -> Any:
-            plan = _plan_for(function, given, keywords)
-            if plan and wholes.needs_every_digit(function, arguments):
+            plan = _plan_for(RULES.get(function), given, keywords)
+            if plan and wholes.are_whole(arguments) and function not in _OF_BITS:
                 return _with_exact_wholes(plan, arguments)
             return plan or resolve(callee, given, keywords)
 
-        *preferred, last = wholes.readings(function, _for_atomic(callee, arguments))
+        *preferred, last = wholes.readings(callee, function, _for_atomic(callee, arguments))
         for given in preferred:
             with contextlib.suppress(numba.errors.TypingError):
                 if signature := attempt(given):
