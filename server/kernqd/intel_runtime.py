@@ -15,6 +15,11 @@ _CPU_DRIVER = "libintelocl.so"
 # The wheel's OpenCL loader cannot find these, unless Level Zero's adapter has loaded them.
 _LOADERS_NEEDS = ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so")
 
+_TBB_WITH_LEAVE_POLICY = 12200
+_TBB_CREATE_CONTROL = "_ZN3tbb6detail2r16createERNS0_2d114global_controlE"
+# A tbb::global_control(leave_policy, fast), which holds for as long as it exists.
+_FAST_LEAVE = (ctypes.c_size_t * 3)(1, 0, 4)
+
 
 @functools.cache
 def lib_folder() -> Path | None:
@@ -49,6 +54,17 @@ def register_cpu_driver() -> None:
             ctypes.CDLL(str(folder / name))
         drivers = [*os.environ.get("OCL_ICD_FILENAMES", "").split(":"), str(folder / _CPU_DRIVER)]
         os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(filter(None, drivers)))
+
+
+def keep_threads_from_spinning() -> None:
+    """Have the CPU device's threads sleep when a launch ends. Call it before the device is used.
+
+    Otherwise they spin for a millisecond, on the cores that daemon and client need just then.
+    """
+    if (folder := lib_folder()) and (path := folder / "libtbb.so.12").exists():
+        tbb = ctypes.CDLL(str(path))
+        if tbb.TBB_runtime_interface_version() >= _TBB_WITH_LEAVE_POLICY:
+            tbb[_TBB_CREATE_CONTROL](_FAST_LEAVE)
 
 
 def _required_folder() -> Path:

@@ -28,6 +28,7 @@ def runtime() -> Any:
     """Return the `dpctl` package, with its `memory` and `program` modules."""
     try:
         intel_runtime.register_cpu_driver()
+        intel_runtime.keep_threads_from_spinning()
         importlib.import_module("dpctl.memory")
         importlib.import_module("dpctl.program")
     except (ImportError, OSError) as error:
