@@ -72,6 +72,7 @@ def refusal(kernel, argument):
     return failure("INVALID_ARGUMENT", pair, kernel, argument).message
 
 
+@pytest.mark.filterwarnings("error:Argument")
 def test_other_ways_to_hold_the_same_bytes_pass(program):
     for data in (
         XY,
@@ -106,6 +107,20 @@ def test_wrong_fields_are_refused_with_both_layouts(gpu, program):
     misplaced = {"names": ["a", "b"], "formats": ["i2", "f8"], "offsets": [0, 2], "itemsize": 16}
     assert re.search(r"8 +\w+: float64 +2 +b: ", refusal(program["tags"], np.zeros(2, misplaced)))
     assert "differ" in refusal(program["either"], np.float32([3, 4]))
+
+
+def test_plain_numbers_that_may_be_the_bits_pass_with_a_warning(gpu, program):
+    mixed = np.array([(0, 0), (3, 4)], TAG)
+    for name, data in [
+        ("points", XY.view("u8")[:, 0]),
+        ("points", gpu.to_device(XY.view("u4"))),
+        ("point", XY.view("u8")[1, 0]),
+        ("rows", [XY.view("u4")]),
+        ("tags", mixed.view("f8").reshape(2, 2)),
+        ("tags", mixed.view("i2").reshape(2, 8)),
+    ]:
+        with pytest.warns(RuntimeWarning, match=r"(?s)not converted.*yours.*view\(np.uint8\)"):
+            assert pair(program[name], data) == [3, 4]
 
 
 def test_a_launch_that_passed_does_not_vouch_for_other_fields(gpu, program):

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from kernq.errors import Error, Reason
 from kernq.wire.units import counted
 from kernqd.core.planning.datatypes import (
     Subject,
     array_mismatch,
+    as_row,
     declared,
+    doubt,
     fits_local,
     how_to_pass,
     how_to_pass_local,
+    is_doubtful,
     matching_dtype,
     value_mismatch,
 )
@@ -95,6 +98,24 @@ def bind_arguments(
             **mismatch.details,
         ) from None
     return tuple(bound)
+
+
+def doubts(kernel: Signature, arguments: Sequence[Argument]) -> Iterator[str]:
+    """Warn of those arguments of a bound launch that may not be what the caller meant."""
+    for position, (parameter, argument) in enumerate(zip(visible(kernel), arguments, strict=True)):
+        type, layouts = parameter.type, []
+        if isinstance(argument, Table) and type.target and type.target.members:
+            type, layouts = type.target, [row.layout for row in argument.rows]
+        elif isinstance(argument, Region):
+            layouts = [argument.layout]
+        elif isinstance(argument, Value):
+            layouts = [as_row(argument.layout)]
+        if layout := next((each for each in set(layouts) if is_doubtful(each, type)), None):
+            subject = Subject(parameter.name or position)
+            yield (
+                f"{name_argument(kernel, position)} is {declared(parameter)}, and got "
+                f"{layout.dtype}. {doubt(layout, type, subject)}"
+            )
 
 
 def bind_untyped(kernel: Signature, arguments: Sequence[Argument]) -> tuple[Bound, ...]:

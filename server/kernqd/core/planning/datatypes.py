@@ -97,12 +97,37 @@ def value_mismatch(layout: Layout, type: DataType, subject: Subject) -> str | No
         return "It takes no complex number. Pass the part that you mean, or change the kernel."
     if type.lanes == 3 and layout.size == 3 * lane_size(type) and not layout.fields:
         return None  # The padding is added when it is packed.
+    if is_doubtful(as_row(layout), type) and layout.size == type.size:
+        return None
     if type.members or (layout.fields and lane):
         return _record_mismatch(_as_record(layout, layout.count), type, subject)
     if layout.size == type.size:
         return None
     cause = f"It has {layout.size} bytes, and {type.name} has {type.size}."
     return f"{cause}\n{how_to_pass(type, subject)}"
+
+
+def as_row(value: Layout) -> Layout:
+    """Lay out a value as an array that holds just that value."""
+    return replace(value, shape=(1, value.count))
+
+
+def is_doubtful(layout: Layout, type: DataType) -> bool:
+    """Tell whether this array passes for structs only as their bits."""
+    if not type.members or layout.kind == "V":
+        return False
+    record = record_of(type)
+    return not structs.holds(layout, record) and structs.may_carry(layout, record)
+
+
+def doubt(layout: Layout, type: DataType, subject: Subject) -> str:
+    """Say what the kernel makes of an array that `is_doubtful`, and how to be rid of the doubt."""
+    row = _as_record(layout, type.size // layout.item_size)
+    return (
+        f"Its bits are passed as they are, not converted. {_difference(row, type)}\n"
+        f"If you mean that, pass {subject.variable}.view(np.uint8). "
+        f"Otherwise: {_how_to_make(type, subject)}"
+    )
 
 
 def fits_local(layout: Layout, type: DataType) -> bool:
@@ -213,7 +238,7 @@ def _resizing(layout: Layout, lane: Layout, type: DataType, subject: Subject) ->
 def _flat_mismatch(layout: Layout, type: DataType, subject: Subject) -> str | None:
     """Check an array of plain numbers that stands for structs."""
     record = record_of(type)
-    if structs.holds(layout, record):
+    if structs.holds(layout, record) or structs.may_carry(layout, record):
         return None
     row = _as_record(layout, layout.shape[-1] if len(layout.shape) > 1 else 1)
     cure = _how_to_make(type, subject)

@@ -64,6 +64,23 @@ def holds(array: Layout, record: Layout) -> bool:
     return clash(row_of(array, size // array.item_size), record) is None
 
 
+def may_carry(array: Layout, record: Layout) -> bool:
+    """Tell whether plain numbers that are not such records' own may be meant as their bits.
+
+    People fill one column through a view, or pack small integers into a word. What they do by
+    mistake is to give a number for each field, in a type that no field has.
+    """
+    row = array.shape[-1] if len(array.shape) > 1 else 1
+    if record.item_size not in (array.item_size, row * array.item_size):
+        return False
+    (given,) = _runs(row_of(array, 1))
+    fields = [run for run in _runs(record) if run.kind != "V"]
+    if array.kind == "u" or (given.kind, given.width) in {(f.kind, f.width) for f in fields}:
+        return True
+    numbers = sum((field.stop - field.start) // field.width for field in fields)
+    return row != numbers and {array.kind} == {field.kind for field in fields} == {"i"}
+
+
 def _by_name(fields: list[Field]) -> dict[str, Field]:
     """Letter case is ignored, unless it alone tells two fields apart."""
     folded = {field.name.lower(): field for field in fields}

@@ -283,6 +283,8 @@ class Runner:
         batch, meter = self._batch, self._meter
         if batch.order:
             meter.note(batch.plan.notes)
+            if batch.script.warnings:
+                meter.warn(batch.script.warnings)
             sizes = batch.plan.local_sizes
             launches = (sizes[index] for index in reversed(batch.order) if index in sizes)
             meter.local_size = next(launches, meter.local_size)

@@ -15,6 +15,7 @@ from kernqd.core.ordering import Timeline
 from kernqd.core.planning.arguments import (
     bind_arguments,
     bind_untyped,
+    doubts,
     name_argument,
     view_of,
     visible,
@@ -94,6 +95,7 @@ class CheckedScript:
         }
         self.uploads = [array for array in self.inline.values() if array.upload]
         self.all_inline = len(inline) == len(self.arrays)
+        self.warnings: dict[str, None] = {}
         self._script = script
         self._sizes = [a.layout.size for a in self.arrays] + [b.layout.size for b in self.buffers]
         self._written: set[int] = set()
@@ -202,6 +204,8 @@ class CheckedScript:
             bound = await asyncio.to_thread(bind)
         else:
             bound = bind()
+        if not launch.untyped:
+            self.warnings |= dict.fromkeys(doubts(kernel, launch.arguments))
         slots: set[int] = set()
         written: set[int] = set()
         pairs = zip(visible(kernel), launch.arguments, strict=True)
