@@ -54,12 +54,10 @@ class Device:
         # All of a round's commands were given before it began, so one look serves them all.
         if (part := (mirror, start, size)) not in self._sent:
             self._sent.add(part)
-            changed = list(_changed(mirror, start, start + size))
-            # Whole pages travel, and they must not undo what earlier commands have written.
-            for _, at, length in [p for p in self._written if p[0] is mirror] if changed else ():
-                self._written.remove((mirror, at, length))
-                _take_changes(mirror, at, 0, self.read(mirror.on_device(at, length)))
-            for low, high in changed:
+            for low, high in _changed(mirror, start, start + size):
+                # Whole pages travel, and they must not undo what earlier commands have written.
+                if any(m is mirror and at < high and low < at + n for m, at, n in self._written):
+                    _take_changes(mirror, low, 0, self.read(mirror.on_device(low, high - low)))
                 mirror.twin[low:high] = mirror.host[low:high]
                 self.write(mirror.on_device(low, high - low), mirror.twin[low:high])
         if writes:
