@@ -91,6 +91,8 @@ class Limits:
     required_local_size: tuple[int, ...]
     why_whole: str
     """Why it must run in one piece. Empty if it can be split."""
+    why_no_pause: str = ""
+    """Why its work-groups cannot pause in their loops. Empty if they can, or have no need to."""
 
 
 @dataclass(frozen=True, kw_only=True)

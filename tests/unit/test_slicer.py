@@ -6,7 +6,9 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import GROWTH, Slicer, WaveLimit
+from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE
 
 ANY_BOX = (1 << 31, 1 << 31, 1 << 31)
 
@@ -121,3 +123,83 @@ def test_slices_that_cannot_be_ended_early_are_never_a_guess(wave, seconds, stal
         took = math.ceil(piece.size / wave) * seconds
         assert (piece.budget, took <= 0.06) == (None, True)
         slicer.finish(piece, took, [])
+
+
+@given(
+    groups=st.tuples(st.integers(1, 30), st.integers(1, 8), st.integers(1, 4)),
+    wave=st.integers(1, 20),
+    target=st.sampled_from([1e-9, 0.02]),
+    max_box=st.sampled_from([ANY_BOX, (16, 3, 2)]),
+    max_size=st.sampled_from([24, 1 << 20]),
+    polls=st.booleans(),
+    stoppable=st.booleans(),
+    part=st.booleans(),
+    seed=st.integers(),
+)
+def test_every_group_begins_once_and_goes_on_from_its_own_slot(
+    groups, wave, target, max_box, max_size, polls, stoppable, part, seed
+):
+    chance, total = random.Random(seed), math.prod(groups)
+    span = tuple(sorted(chance.sample(range(total + 1), 2))) if part else (0, total)
+    slots = wave + 1 + chance.randrange(wave + 2)
+    options = {"wave": wave, "target": target, "max_box": max_box, "max_size": max_size}
+    slicer = PausingSlicer(
+        groups, slots=slots, polls=polls, span=span, stoppable=stoppable, **options
+    )
+    numbers = np.arange(total).reshape(groups[::-1])
+    left = [chance.choice([1, 1, 1, 2, 9]) for _ in range(total)]
+    begun, ended, saved = [], [], {}
+    while slicer.done < slicer.total:
+        assert slicer.has_next(0)
+        piece = slicer.take()
+        assert all(0 < n <= most for n, most in zip(piece.groups, max_box, strict=True))
+        box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
+        inside = numbers[box[::-1]].ravel().tolist()
+        assert inside == list(range(piece.first, piece.first + piece.size))
+        skipped, paused, claimed = [], [], np.full(slots, -1)
+        late = chance.choice([0, 0.5, 1]) if piece.budget else 0
+        for n, group in enumerate(inside):
+            order = FRESH if piece.orders is None else piece.orders[n]
+            if n and chance.random() < late:
+                skipped.append(n)
+            elif order != LEAVE:
+                free = [s for s in range(slots) if slicer.held[s] < 0 and claimed[s] < 0]
+                if order == FRESH:
+                    begun.append(group)
+                else:
+                    assert saved[order - FIRST_SLOT] == group
+                left[group] -= 1
+                if not left[group] or (order == FRESH and not free):
+                    ended.append(group)
+                    continue
+                if order == FRESH:
+                    claimed[slot := chance.choice(free)], saved[slot] = n, group
+                paused.append(n)
+        outcome = Outcome(np.array(skipped, int), np.array(paused, int), claimed)
+        slicer.settle(piece, 10 ** chance.uniform(-6, 0), outcome)
+    assert sorted(begun) == sorted(ended) == list(range(*span))
+
+
+def test_a_paused_group_that_others_wait_for_is_not_kept_from_the_device():
+    """The device runs two groups at once, lowest first, and the last holds a lock."""
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
+    slicer = PausingSlicer((4, 1, 1), slots=4, polls=True, **options)
+    slicer.todo.clear()
+    slicer.hold([0, 1, 2, 3], 0.0)
+    ran = []
+    for _ in range(4):
+        wanted = np.flatnonzero((piece := slicer.take()).orders != LEAVE)
+        ran += (piece.first + wanted[:2]).tolist()
+        slicer.settle(piece, 0.02, Outcome(wanted[2:], wanted[:2], np.full(4, -1)))
+    assert set(ran) == {0, 1, 2, 3}
+
+
+def test_without_a_clock_fuel_is_tuned_to_the_target():
+    options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
+    slicer = PausingSlicer((8, 1, 1), slots=8, stoppable=False, **options)
+    lengths, everyone = [], np.arange(8)
+    for number in range(12):
+        lengths.append((piece := slicer.take()).fuel * 3e-9)
+        claimed = np.full(8, -1) if number else everyone
+        slicer.settle(piece, lengths[-1], Outcome(everyone[:0], everyone, claimed))
+    assert max(lengths) <= 0.02 < 1.01 * lengths[-1]

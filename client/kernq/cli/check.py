@@ -83,6 +83,7 @@ def _show(finding: _Finding) -> None:
             "registers": limits.registers,
             "may write": ", ".join(written),
             "runs whole": limits.why_whole and f"because {limits.why_whole}",
+            "cannot pause": limits.why_no_pause and f"because {limits.why_no_pause}",
         }
         for label, fact in facts.items():
             if fact:

@@ -365,6 +365,7 @@ class DescribeKernelResponse(google.protobuf.message.Message):
     REQUIRED_LOCAL_SIZE_FIELD_NUMBER: builtins.int
     WHY_WHOLE_FIELD_NUMBER: builtins.int
     SUB_GROUP_SIZE_FIELD_NUMBER: builtins.int
+    WHY_NO_PAUSE_FIELD_NUMBER: builtins.int
     device: builtins.str
     max_group_size: builtins.int
     group_multiple: builtins.int
@@ -375,6 +376,8 @@ class DescribeKernelResponse(google.protobuf.message.Message):
     why_whole: builtins.str
     """Why it must run in one piece. Empty if it can be split."""
     sub_group_size: builtins.int
+    why_no_pause: builtins.str
+    """Why its work-groups cannot pause in their loops. Empty if they can, or have no need to."""
     @property
     def required_local_size(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]: ...
     def __init__(
@@ -388,7 +391,8 @@ class DescribeKernelResponse(google.protobuf.message.Message):
         required_local_size: collections.abc.Iterable[builtins.int] | None = ...,
         why_whole: builtins.str = ...,
         sub_group_size: builtins.int = ...,
+        why_no_pause: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["device", b"device", "group_multiple", b"group_multiple", "local_bytes", b"local_bytes", "max_group_size", b"max_group_size", "registers", b"registers", "required_local_size", b"required_local_size", "sub_group_size", b"sub_group_size", "why_whole", b"why_whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["device", b"device", "group_multiple", b"group_multiple", "local_bytes", b"local_bytes", "max_group_size", b"max_group_size", "registers", b"registers", "required_local_size", b"required_local_size", "sub_group_size", b"sub_group_size", "why_no_pause", b"why_no_pause", "why_whole", b"why_whole"]) -> None: ...
 
 Global___DescribeKernelResponse: typing_extensions.TypeAlias = DescribeKernelResponse

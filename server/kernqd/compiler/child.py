@@ -23,6 +23,7 @@ from kernqd.protocol.compiling import (
 from kernqd.protocol.framing import Failed, Message
 from kernqd.protocol.hardware import DeviceInfo
 from kernqd.protocol.languages import LANGUAGES
+from kernqd.protocol.pausing import Frame
 from kernqd.worker.devices.interface import backend_named
 
 
@@ -94,15 +95,28 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
             ) from None
     try:
         sliceable = passes.make_sliceable(code, device.stoppable)
-        return Built(assemble(device, sliceable, code, options), "")
     except UntranslatableError as error:
         why = f"it could not be rewritten ({error})"
-    except Error as error:
-        if error.reason is not Reason.COMPILE_FAILED:
-            raise
-        # Either the kernel is at a limit that the rewriting takes it over, or it is wrong, and
-        # the next build says so in the user's own terms.
-        why = "it does not build with the few instructions that splitting adds"
+        return Built(assemble(device, code, code, options), why)
+
+    def attempt(rewritten: bytes) -> bytes | None:
+        """Either the kernel is at a limit that a pass takes it over, or the last build says why."""
+        try:
+            return assemble(device, rewritten, code, options)
+        except Error as error:
+            if error.reason is not Reason.COMPILE_FAILED:
+                raise
+            return None
+
+    pausable, verdicts = getattr(passes, "make_pausable", lambda code: (code, {}))(sliceable)
+    frames = {symbol: each for symbol, each in verdicts.items() if isinstance(each, Frame)}
+    reasons = {symbol: each for symbol, each in verdicts.items() if isinstance(each, str) and each}
+    if frames and (image := attempt(pausable)):
+        return Built(image, "", frames, reasons, passes.has_state(code))
+    reasons |= dict.fromkeys(frames, "it does not build with the instructions that pausing adds")
+    if image := attempt(sliceable):
+        return Built(image, "", why_no_pause=reasons)
+    why = "it does not build with the few instructions that splitting adds"
     return Built(assemble(device, code, code, options), why)
 
 

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from msgspec import Struct
+from msgspec import Struct, field
 
 from kernqd.protocol.framing import Failed, Message
 from kernqd.protocol.hardware import DeviceInfo, Form
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature
 from kernqd.protocol.source import Source, Translation
 
@@ -54,6 +55,9 @@ class Translated(Message, frozen=True):
 class Built(Message, frozen=True):
     image: bytes
     why_whole: str  # why it could not be made sliceable, as a clause
+    frames: dict[str, Frame] = field(default_factory=dict)  # by symbol, if it can pause
+    why_no_pause: dict[str, str] = field(default_factory=dict)  # likewise, as a clause
+    stateful: bool = False  # it has global variables that can change
 
 
 Reply = Begun | Probed | Translated | Built | Failed

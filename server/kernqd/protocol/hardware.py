@@ -61,3 +61,4 @@ class KernelLimits(Struct, frozen=True):
     registers: int = 0  # per work-item; 0 where the driver does not tell
     declared_max_group: int = 0  # a bound set in the source, such as `__launch_bounds__`
     sub_group_size: int = 0
+    items_per_unit: int = 0  # the most that a compute unit runs at once; 0 if it is one group

@@ -20,14 +20,18 @@ that have ended, and does not clear them.
 from __future__ import annotations
 
 import struct
+from collections.abc import Sequence
 from enum import IntEnum
+from typing import NamedTuple
 
 from msgspec import Struct
 
 FRESH, LEAVE, FIRST_SLOT = range(3)
 
 MAX_FUEL = 1 << 30
+MAX_ORDERS = 1 << 16
 ALIGNMENT = 16  # of a slot, and of each local-memory argument's part in it
+_LOCAL_PADDING = 128  # which a back end may put before such an argument
 
 
 class Field(IntEnum):
@@ -55,7 +59,38 @@ class Frame(Struct, frozen=True):
     group_bytes: int  # for each group, with the local memory that the kernel declares
     portable: bool  # it holds no address, so it fits wherever the kernel's arguments then lie
 
-    def slot_bytes(self, group_size: int, local_sizes: list[int]) -> int:
+    def slot_bytes(self, group_size: int, local_sizes: Sequence[int]) -> int:
         """`local_sizes` are those of the local memory that the launch asks for."""
-        parts = (self.group_bytes, self.item_bytes * group_size, *local_sizes)
-        return sum(size + -size % ALIGNMENT for size in parts)
+        local = (size + _LOCAL_PADDING for size in local_sizes if size)
+        return sum(map(aligned, (self.group_bytes, self.item_bytes * group_size, *local)))
+
+
+class RoomLayout(NamedTuple):
+    groups: int  # in the whole launch
+    slots: int
+    slot_bytes: int
+
+    @classmethod
+    def ample(cls, groups: int, wave: int, slot_bytes: int) -> RoomLayout:
+        """Make room for two slices in flight. A slice's first group starts however late it is."""
+        return cls(groups, min(groups, 2 * wave + 2), slot_bytes)
+
+    @property
+    def orders(self) -> int:
+        return 4 * self.slots
+
+    @property
+    def size(self) -> int:
+        return self.offset_of(self.slots)
+
+    def offset_of(self, slot: int) -> int:
+        return aligned(self.orders + 4 * min(self.groups, MAX_ORDERS)) + slot * self.slot_bytes
+
+    def within(self, size: int) -> RoomLayout:
+        """Keep as many slots as fit in `size` bytes."""
+        fitting = max(0, size - self.offset_of(0)) // self.slot_bytes
+        return self if fitting >= self.slots else self._replace(slots=fitting)
+
+
+def aligned(size: int) -> int:
+    return size + -size % ALIGNMENT

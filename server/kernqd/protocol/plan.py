@@ -75,6 +75,12 @@ class Launch(_Tagged, frozen=True):
     scalars: tuple[int, ...] = ()  # the arguments whose bytes are given anew each time it runs
     placements: Placements | None = None
 
+    @property
+    def local_sizes(self) -> list[int]:
+        """The sizes of the local memory that the launch asks for."""
+        asked = (each.size for each in self.arguments if isinstance(each, LocalBytes))
+        return [self.geometry.shared_bytes, *asked]
+
 
 class Fill(_Tagged, frozen=True):
     target: View

@@ -27,6 +27,9 @@ END = 56  # where the padding starts, as `blockIdx * blockDim + threadIdx`
 MARKS = 80  # the address of the marks, as laid out in `kernqd.protocol.marks`
 DEADLINE = 88  # the address of the deadline; null if the piece has no budget
 
+PAUSE_LAYOUT = struct.Struct("<8Q")
+"""The parameter that follows, in a kernel that can pause: see `kernqd.protocol.pausing.Field`."""
+
 
 def read_offset(target: str, axis: int) -> str:
     """Return PTX that puts the global offset along an axis in a 64-bit register."""

@@ -14,6 +14,7 @@ from msgspec import Struct
 from kernq.wire.protocol import CHUNK_BYTES, SCRIPT_INLINE_BYTES
 from kernqd.protocol.framing import Failed, Message
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.plan import Step
 from kernqd.protocol.signature import Signature
 
@@ -48,6 +49,8 @@ class Load(Message, frozen=True):
     image: bytes
     sliceable: bool
     kernels: tuple[Signature, ...]
+    frames: dict[str, Frame]
+    stateful: bool
 
 
 class Unload(Message, frozen=True):
@@ -85,6 +88,7 @@ class Start(Message, frozen=True):
     window: int  # where the inline arrays are; 0 for the daemon's own shared memory
     watched: tuple[int, ...]  # the slots whose guards to check at the end
     watchdog_seconds: float
+    room_bytes: int = 0  # the device memory that paused groups may take
 
 
 class Resume(Message, frozen=True):
@@ -116,10 +120,12 @@ class Beat(Message, frozen=True):
     """Slices are still ending."""
 
     fraction: float
+    group_seconds: float = 0.0  # how long the oldest paused group has run
 
 
 class Paused(Message, frozen=True):
     fraction: float
+    group_seconds: float = 0.0
 
 
 class Finished(Message, frozen=True):

@@ -8,6 +8,7 @@ import socket
 import threading
 import time
 import traceback
+import zlib
 from collections.abc import Mapping
 
 from kernq.errors import Error, Reason
@@ -125,7 +126,13 @@ class RunServer:
 
     def _load(self, request: m.Load) -> m.Loaded:
         module = self._heap.device.load(request.image, request.sliceable)
-        kernels = {s.symbol: LoadedKernel(module.kernel(s), s) for s in request.kernels}
+        build, kernels = zlib.crc32(request.image), {}
+        for signature in request.kernels:
+            frame = request.frames.get(signature.symbol)
+            kernel = module.kernel(signature, pausable=frame is not None)
+            kernels[signature.symbol] = LoadedKernel(
+                kernel, signature, frame, request.stateful, build
+            )
         self._modules[request.module] = module
         self._kernels |= {(request.module, symbol): loaded for symbol, loaded in kernels.items()}
         return m.Loaded({symbol: loaded.kernel.limits for symbol, loaded in kernels.items()})
@@ -137,7 +144,7 @@ class RunServer:
             if first:
                 run.set_up(self._kernels, self._windows)
             finished = run.advance(lambda: self._go_on(run))
-            reply = run.finish() if finished else m.Paused(run.fraction)
+            reply = run.finish() if finished else m.Paused(run.fraction, run.group_seconds)
         except Error as error:
             # After a fault the context is past tidying, and the daemon ends this process.
             if error.reason is not Reason.KERNEL_FAULT:
@@ -155,7 +162,7 @@ class RunServer:
         if (now := time.monotonic()) - self._last_beat >= self._config.beat_seconds:
             self._last_beat = now
             inside.libc.fflush(None)
-            self._link.send(m.Beat(run.fraction))
+            self._link.send(m.Beat(run.fraction, run.group_seconds))
         return not self._pausing
 
 

@@ -8,12 +8,14 @@ from time import perf_counter
 from kernqd.protocol.plan import Copy, Fill
 from kernqd.worker.devices import split
 from kernqd.worker.heap import Allocation, HostMemory
-from kernqd.worker.launching import Meter
+from kernqd.worker.meter import Meter
 
 _SEED_BYTES = 1 << 16
 
 
 class Filling:
+    group_seconds = 0.0
+
     def __init__(
         self, step: Fill | Copy, slots: Sequence[Allocation], meter: Meter, is_gpu: bool
     ) -> None:
@@ -33,6 +35,12 @@ class Filling:
             if self._done < self._step.target.size and not go_on():
                 return False
         return True
+
+    def save(self) -> int:
+        return self._done
+
+    def restore(self, done: int) -> None:
+        self._done = done
 
     def close(self) -> None:
         """It holds nothing."""

@@ -13,6 +13,7 @@ from kernqd.worker.devices.interface import Device, Joining, Memory
 
 _IDLE_SIZES, _IDLE_OF_A_SIZE = 8, 8
 _IDLE_BYTES = WINDOW_BYTES  # what one run can borrow. No ledger counts it, so it stays small.
+_IDLE_ROOM_BYTES = 128 << 20
 
 
 @dataclass(slots=True)
@@ -56,6 +57,7 @@ class Heap:
         """Launches that are kept for later runs. They hold memory, so any `free` drops them."""
         self._idle: dict[int, list[Allocation]] = {}  # by size, least recently used first
         self._idle_bytes = 0
+        self._room: Allocation | None = None
         self._most = config.max_allocation
         self._joins = config.device.can_join(self._most)
 
@@ -106,6 +108,24 @@ class Heap:
             for stale in self._idle.pop(next(iter(self._idle))):
                 self._idle_bytes -= stale.size
                 self.free(stale)
+
+    def borrow_room(self, size: int) -> Allocation:
+        """Return at least so many zeros for paused groups. Only the launching thread may."""
+        room, self._room = self._room, None
+        if room and room.size >= size:
+            return room
+        if room:
+            room.memory.free()
+        room = Allocation(self.device.allocate(size), size)
+        room.memory.fill(0, size, 0)
+        return room
+
+    def give_back_room(self, room: Allocation) -> None:
+        """Keep one that nothing has written to, as most launches end before any group pauses."""
+        if self._room or room.size > _IDLE_ROOM_BYTES:
+            room.memory.free()
+        else:
+            self._room = room
 
     def _allocate(self, size: int) -> Allocation:
         if self._joins and size > self._most:

@@ -2,30 +2,26 @@
 
 from __future__ import annotations
 
-import bisect
-import itertools
-from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from math import prod
 from time import perf_counter
+from typing import Any, NamedTuple
 
-import numpy as np
-from numpy.typing import NDArray
-
+from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import Slice, Slicer, WaveLimit
+from kernqd.protocol.pausing import Frame, RoomLayout
 from kernqd.protocol.plan import Geometry, Launch
 from kernqd.protocol.signature import Signature
-from kernqd.protocol.work import SLICE_BOUNDS, Open
+from kernqd.protocol.work import Open, Start
 from kernqd.worker.devices import interface
-from kernqd.worker.devices.interface import (
-    MAX_STOPPABLE_GROUPS,
-    PIECES_IN_FLIGHT,
-    Grid,
-    Kernel,
-    Piece,
-)
+from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, Grid, Kernel
 from kernqd.worker.heap import Allocation, Heap
+from kernqd.worker.meter import Meter
 from kernqd.worker.pointers import Binding
+from kernqd.worker.room import Room
+from kernqd.worker.saved import SavedGroups, SavedLaunch, Unfit
+from kernqd.worker.slicing import PausingSlices, Slices
 
 _WAVE_SHARE = 0.4  # of the watchdog's time
 
@@ -34,117 +30,156 @@ _WAVE_SHARE = 0.4  # of the watchdog's time
 class LoadedKernel:
     kernel: Kernel
     signature: Signature
+    frame: Frame | None  # None if it cannot pause
+    stateful: bool  # its program has global variables that can change
+    build: int  # a checksum of the image that it was loaded from
     items_per_second: float = 0.0  # when it last ran
     values: object = None  # what it was passed by value then
 
 
-class Meter:
-    """Times a job's slices. One that was queued behind another counts from that one's end."""
+class Setting(NamedTuple):
+    """What all the steps of one run share."""
 
-    def __init__(self) -> None:
-        self.counts = [0] * len(SLICE_BOUNDS)
-        self.longest = self.busy = self._last_end = 0.0
-
-    def slice_ended(self, began: float, count: int = 1) -> float:
-        """`count` slices that were queued together have ended."""
-        now = perf_counter()
-        seconds, self._last_end = now - max(began, self._last_end), now
-        self.counts[bisect.bisect_left(SLICE_BOUNDS, seconds / count)] += count
-        self.busy += seconds
-        if seconds > self.longest:
-            self.longest = seconds
-        return seconds
+    start: Start
+    slots: Sequence[Allocation]
+    heap: Heap
+    config: Open
+    meter: Meter
 
 
 class Launching:
-    def __init__(
-        self,
-        step: Launch,
-        loaded: LoadedKernel,
-        slots: Sequence[Allocation],
-        heap: Heap,
-        config: Open,
-        meter: Meter,
-        watchdog_seconds: float,
-    ) -> None:
-        self._watchdog_seconds = watchdog_seconds
-        self._step, self._loaded, self._slots = step, loaded, slots
-        self._config, self._meter = config, meter
-        self._binding = Binding(heap, slots, step)
-        self._sliced: tuple[interface.Launch, Slicer] | None = None
-        self._flight: deque[tuple[Slice, Piece, float]] = deque()
-        x, y, z = step.geometry.local_size
-        self._group_size = x * y * z
+    def __init__(self, step: Launch, loaded: LoadedKernel, setting: Setting) -> None:
+        self._step, self._loaded, self._setting = step, loaded, setting
+        self._binding = Binding(setting.heap, setting.slots, step)
+        self._slices: Slices | None = None
+        self._group_size = prod(step.geometry.local_size)
 
     @property
     def fraction(self) -> float:
-        return self._sliced[1].done / self._sliced[1].total if self._sliced else 0.0
+        return self._slices.slicer.done / self._slices.slicer.total if self._slices else 0.0
+
+    @property
+    def group_seconds(self) -> float:
+        return self._slices.group_seconds if self._slices else 0.0
 
     def advance(self, go_on: Callable[[], bool]) -> bool:
-        if self._sliced is None:
+        if self._slices is None:
             self._begin()
-        done = self._sliced is None or self._run_slices(*self._sliced, go_on)
+        done = True
+        if slices := self._slices:
+            done = slices.advance(lambda: go_on() and not self._binding.fault())
+            self._loaded.items_per_second = slices.slicer.rate * self._group_size
         if fault := self._binding.fault():
             raise fault
         return done
 
+    def adopt(self, room: Room, slice: Slice, seconds: float, outcome: Outcome) -> None:
+        """Go on from a prepared launch that has not ended in its one slice."""
+        self._slices = slices = self._pausing(self._bind(), room)
+        slices.adopt(slice, seconds, outcome)
+
+    def save(self) -> SavedLaunch:
+        assert self._slices
+        slices, groups = self._slices, None
+        if isinstance(slices, PausingSlices) and (slots := slices.slicer.occupied).size:
+            size = slices.room.layout.slot_bytes
+            data = memoryview(bytearray(size * len(slots)))
+            for number, slot in enumerate(slots.tolist()):
+                slices.room.read(slot, data[number * size :][:size])
+            held = slices.slicer.held[slots].tolist()
+            groups = SavedGroups(self._loaded.build, held, slices.group_seconds, data)
+        return SavedLaunch(self._step.geometry, slices.slicer.todo, slices.slicer.done, groups)
+
+    def restore(self, saved: SavedLaunch) -> None:
+        if saved.geometry != self._step.geometry:
+            raise Unfit("its work-groups have another size now")
+        self._slices = slices = self._slice(self._bind())
+        slices.slicer.todo, slices.slicer.done = saved.todo, saved.done
+        if not (groups := saved.paused):
+            return
+        if groups.build != self._loaded.build:
+            raise Unfit("its kernel has been built anew")
+        if not (self._loaded.frame and self._loaded.frame.portable):
+            raise Unfit("its paused work-items hold addresses")
+        if not isinstance(slices, PausingSlices) or len(groups.numbers) > slices.room.layout.slots:
+            raise Unfit("there is no room for its paused work-groups")
+        slices.room.write(0, groups.slots)
+        slices.slicer.hold(groups.numbers, groups.seconds)
+
     def close(self) -> None:
-        while self._flight:
-            self._flight.popleft()[1].wait()
+        if self._slices:
+            self._slices.close()
         self._binding.free()
 
     def _begin(self) -> None:
         """If the launch needs no slicing, this is all of it."""
-        step, shape, loaded = self._step, self._step.geometry, self._loaded
-        for slot in step.clear:
-            self._slots[slot].memory.fill(0, self._slots[slot].size, 0)
+        shape, slots = self._step.geometry, self._setting.slots
+        for slot in self._step.clear:
+            slots[slot].memory.fill(0, slots[slot].size, 0)
         if 0 in shape.groups:
             return
-        launch = loaded.kernel.bind(self._binding.arguments(), grid_of(shape))
-        if shape.whole or shape.groups == (1, 1, 1):
+        launch = self._bind()
+        if shape.whole or (shape.groups == (1, 1, 1) and not self._loaded.frame):
             began = perf_counter()
             launch.start((0, 0, 0), shape.groups, None).wait()
-            self._meter.slice_ended(began)
-            return
-        device, wave_limit = self._config.device, None
-        if device.is_gpu and loaded.signature.has_loops:
-            values = [bound for bound in step.arguments if isinstance(bound, bytes)]
-            seconds = self._watchdog_seconds * _WAVE_SHARE
-            wave_limit = WaveLimit(device.compute_units, seconds, probe=values != loaded.values)
-            loaded.values = values
-        slicer = Slicer(
-            shape.groups,
-            wave=launch.wave,
-            target=self._config.slice_seconds,
-            max_box=device.max_piece,
-            max_size=min(MAX_STOPPABLE_GROUPS, device.max_piece_items // self._group_size),
-            polls=loaded.signature.polls,
-            rate=loaded.items_per_second / self._group_size,
-            span=step.tile.groups if step.tile else None,
-            wave_limit=wave_limit,
-            stoppable=device.stoppable,
-        )
-        self._sliced = (launch, slicer)
+            self._setting.meter.slice_ended(began)
+        else:
+            self._slices = self._slice(launch)
 
-    def _run_slices(
-        self, launch: interface.Launch, slicer: Slicer, go_on: Callable[[], bool]
-    ) -> bool:
-        flight, going = self._flight, True
-        while True:
-            while going and len(flight) < PIECES_IN_FLIGHT and slicer.has_next(len(flight)):
-                slice, began = slicer.take(), perf_counter()
-                flight.append(
-                    (slice, launch.start(slice.origin, slice.groups, slice.budget), began)
-                )
-            if not flight:
-                return False
-            slice, piece, began = flight.popleft()
-            skipped = piece.wait()
-            slicer.finish(slice, self._meter.slice_ended(began), _runs(skipped))
-            self._loaded.items_per_second = slicer.rate * self._group_size
-            if slicer.done == slicer.total:
-                return True
-            going = go_on() and going and not self._binding.fault()
+    def _bind(self) -> interface.Launch:
+        return self._loaded.kernel.bind(self._binding.arguments(), grid_of(self._step.geometry))
+
+    def _slice(self, launch: interface.Launch) -> Slices:
+        step, loaded, setting = self._step, self._loaded, self._setting
+        if layout := room_for(step, loaded, launch.wave, setting.start.room_bytes):
+            return self._pausing(launch, Room(setting.heap, layout))
+        device, wave_limit = setting.config.device, None
+        if device.is_gpu and loaded.signature.has_loops:
+            seconds = setting.start.watchdog_seconds * _WAVE_SHARE
+            wave_limit = WaveLimit(device.compute_units, seconds, probe=self._has_new_values())
+        slicer = Slicer(step.geometry.groups, wave_limit=wave_limit, **self._options(launch))
+        return Slices(launch, slicer, setting.meter)
+
+    def _pausing(self, launch: interface.Launch, room: Room) -> PausingSlices:
+        setting, loaded = self._setting, self._loaded
+        if not setting.config.device.stoppable and self._has_new_values():
+            loaded.items_per_second = 0.0
+        groups, slots = self._step.geometry.groups, room.layout.slots
+        slicer = PausingSlicer(groups, slots=slots, **self._options(launch))
+        hidden = loaded.stateful and loaded.signature.uses_state
+        written = None if hidden else [(slot.memory, 0, slot.size) for slot in setting.slots]
+        seconds = setting.start.watchdog_seconds
+        return PausingSlices(launch, slicer, setting.meter, room, seconds, written)
+
+    def _options(self, launch: interface.Launch) -> dict[str, Any]:
+        step, config = self._step, self._setting.config
+        most = config.device.max_piece_items // self._group_size
+        return {
+            "wave": launch.wave,
+            "target": config.slice_seconds,
+            "max_box": config.device.max_piece,
+            "max_size": min(MAX_STOPPABLE_GROUPS, most),
+            "polls": self._loaded.signature.polls,
+            "rate": self._loaded.items_per_second / self._group_size,
+            "span": step.tile.groups if step.tile else None,
+            "stoppable": config.device.stoppable,
+        }
+
+    def _has_new_values(self) -> bool:
+        """Its last speed says little if it was passed other numbers then."""
+        values = [bound for bound in self._step.arguments if isinstance(bound, bytes)]
+        before, self._loaded.values = self._loaded.values, values
+        return values != before
+
+
+def room_for(step: Launch, loaded: LoadedKernel, wave: int, granted: int) -> RoomLayout | None:
+    """Return None unless the launch can pause, with all the groups that may be running."""
+    if not loaded.frame or step.geometry.whole:
+        return None
+    groups = prod(step.geometry.groups)
+    slot_bytes = loaded.frame.slot_bytes(prod(step.geometry.local_size), step.local_sizes)
+    layout = RoomLayout.ample(groups, wave, slot_bytes).within(granted)
+    return layout if layout.slots >= min(groups, wave + 1) else None
 
 
 def grid_of(shape: Geometry) -> Grid:
@@ -157,11 +192,3 @@ def grid_of(shape: Geometry) -> Grid:
         shape.global_offset,
         shape.block_offset,
     )
-
-
-def _runs(numbers: NDArray[np.intp]) -> list[tuple[int, int]]:
-    """Gather ascending numbers into [start, stop) runs."""
-    if not len(numbers):
-        return []
-    edges = [0, *(np.flatnonzero(np.diff(numbers) > 1) + 1), len(numbers)]
-    return [(int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in itertools.pairwise(edges)]

@@ -8,11 +8,11 @@ from math import prod
 from operator import le
 from typing import cast
 
+from kernqd.protocol.pausing import RoomLayout
 from kernqd.protocol.plan import Launch, Pointers, Step, View
 from kernqd.protocol.work import Open
 from kernqd.worker.devices import interface
-from kernqd.worker.heap import Allocation, Heap
-from kernqd.worker.launching import LoadedKernel, grid_of
+from kernqd.worker.launching import LoadedKernel, Setting, grid_of, room_for
 from kernqd.worker.pointers import Binding
 
 _FEW_ITEMS = 1 << 16  # for a kernel without loops
@@ -30,19 +30,15 @@ class PreparedLaunch:
     scalar_bytes: int
     weight: float
     """Launches are queued ahead until their weights add up to 1, and then waited for."""
+    room: RoomLayout | None = None
+    """If it can pause. Then it goes as one slice, which is waited for."""
 
 
-def prepare(
-    step: Step,
-    kernels: Sequence[LoadedKernel],
-    slots: Sequence[Allocation],
-    heap: Heap,
-    config: Open,
-) -> PreparedLaunch | None:
+def prepare(step: Step, kernels: Sequence[LoadedKernel], setting: Setting) -> PreparedLaunch | None:
     """Return None unless the step is a launch of one piece that needs nothing set up."""
     if type(step) is not Launch or step.virtual or step.clear:
         return None
-    loaded = kernels[step.kernel]
+    loaded, (start, slots, heap, config, _) = kernels[step.kernel], setting
     if Pointers in map(type, step.arguments) or not (weight := _weight(step, loaded, config)):
         return None
     memory = [slots[each.slot].memory for each in step.arguments if type(each) is View]
@@ -52,6 +48,8 @@ def prepare(
             heap.bound.clear()
         prepared = heap.bound[key] = PreparedLaunch(launch, *scalar_spans(step), weight)
     prepared.weight = weight
+    if loaded.frame:
+        prepared.room = room_for(step, loaded, prepared.launch.wave, start.room_bytes)
     return cast(PreparedLaunch, prepared)
 
 
@@ -81,6 +79,8 @@ def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:
         or items > min(max(_FEW_ITEMS, in_time), device.max_piece_items)
         or not all(map(le, shape.groups, device.max_piece))
     ):
+        return 0
+    if loaded.frame and not device.stoppable:
         return 0
     if loaded.signature.has_loops or not device.is_gpu:
         return 1

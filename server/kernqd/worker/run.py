@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from math import prod
 from time import perf_counter
+from typing import Any, cast
 
+from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
 from kernq.errors import invalid
+from kernqd.core.scheduling.slices import PATIENCE, Slice
 from kernqd.protocol.plan import Launch
 from kernqd.protocol.work import Finished, Inline, Open, Start
 from kernqd.worker.filling import Filling
 from kernqd.worker.heap import Allocation, Heap, HostMemory
-from kernqd.worker.launching import Launching, LoadedKernel, Meter
+from kernqd.worker.launching import Launching, LoadedKernel, Setting
+from kernqd.worker.meter import Meter
 from kernqd.worker.prepared import PreparedLaunch, prepare, scalar_spans
+from kernqd.worker.room import Room
+from kernqd.worker.saved import SavedRun, Unfit
+
+__all__ = ["Run", "Unfit"]
 
 _ASK_SECONDS = 0.0005  # Asking whether to go on costs a tenth of a small launch.
 
@@ -31,6 +40,7 @@ class Run:
         self._watched: tuple[int, ...] = ()
         self._current: Launching | Filling | None = None
         self._meter = Meter()
+        self._setting = Setting(start, self._slots, heap, config, self._meter)
 
     def set_up(
         self, kernels: Mapping[tuple[str, str], LoadedKernel], windows: Mapping[int, memoryview]
@@ -51,6 +61,10 @@ class Run:
         within = self._current.fraction if self._current else 0.0
         return (self._done + within) / max(1, len(self._start.order))
 
+    @property
+    def group_seconds(self) -> float:
+        return self._current.group_seconds if self._current else 0.0
+
     def advance(self, go_on: Callable[[], bool]) -> bool:
         """Run until the end, and return True, or until `go_on`, asked between slices, says no."""
         order, position, asked = self._start.order, self._position, perf_counter()
@@ -65,6 +79,22 @@ class Run:
                 if not go_on():
                     return False
         return True
+
+    def save(self) -> bytes:
+        """Tell where a paused run stands. With its slots' contents, that is all of it."""
+        within = self._current.save() if self._current else None
+        return msgpack.encode(SavedRun(self._done, self._scalars_used, within))
+
+    def restore(self, state: bytes) -> None:
+        """Go on from what `save` gave for the same steps, or raise `Unfit`. Call `set_up` first."""
+        try:
+            saved = msgpack.decode(state, type=SavedRun)
+        except DecodeError:
+            raise Unfit("another version of kernq saved it") from None
+        self._done, self._scalars_used = saved.steps, saved.scalars
+        if saved.within is not None:
+            self._current = self._begin()
+            self._current.restore(cast(Any, saved.within))
 
     def finish(self) -> Finished:
         meter, overruns = self._meter, self._check_guards(self._results)
@@ -101,10 +131,7 @@ class Run:
 
     def _prepare(self, index: int) -> PreparedLaunch | None:
         if index not in self._prepared:
-            step = self._start.steps[index]
-            self._prepared[index] = prepare(
-                step, self._kernels, self._slots, self._heap, self._config
-            )
+            self._prepared[index] = prepare(self._start.steps[index], self._kernels, self._setting)
         return self._prepared[index]
 
     def _launch_ahead(self, first: PreparedLaunch) -> None:
@@ -114,7 +141,13 @@ class Run:
         launch: PreparedLaunch | None = first
         try:
             while launch:
-                launch.launch.enqueue([(p, scalars[at + a : at + b]) for p, a, b in launch.scalars])
+                changes = [(p, scalars[at + a : at + b]) for p, a, b in launch.scalars]
+                if launch.room:
+                    launch.launch.change(changes)
+                    if not self._try_one_slice(launch, step, at, began):
+                        return
+                else:
+                    launch.launch.enqueue(changes)
                 step, at, weight = step + 1, at + launch.scalar_bytes, weight + launch.weight
                 if weight >= 1 or step == len(order):
                     break
@@ -127,33 +160,47 @@ class Run:
         self._meter.slice_ended(began, step - self._done)
         self._done, self._scalars_used = step, at
 
+    def _try_one_slice(self, launch: PreparedLaunch, number: int, at: int, began: float) -> bool:
+        """Tell whether a launch that can pause ends at once. If not, it is the current step."""
+        step = self._start.steps[self._start.order[number]]
+        assert launch.room
+        assert isinstance(step, Launch)
+        groups, budget = step.geometry.groups, self._config.slice_seconds * PATIENCE
+        slice, room = (
+            Slice(0, prod(groups), (0, 0, 0), groups, budget),
+            Room(self._heap, launch.room),
+        )
+        pause = room.pause_for(slice)
+        outcome = room.outcome(slice, pause, launch.launch.start((0, 0, 0), groups, budget, pause))
+        if not (outcome.paused.size or outcome.skipped.size):
+            room.close()
+            return True
+        seconds = self._meter.slice_ended(began, number + 1 - self._done)
+        self._done, self._scalars_used = number, at
+        self._current = self._begin()
+        cast(Launching, self._current).adopt(room, slice, seconds, outcome)
+        return False
+
     def _slice(self, go_on: Callable[[], bool]) -> bool:
         """Go on with a step that can pause, and tell whether it has ended."""
         index = self._start.order[self._done]
-        self._current = self._current or self._begin(index)
+        self._current = self._current or self._begin()
         if not self._current.advance(go_on):
             return False
         self._current.close()
         self._current = None
         self._done += 1
-        del self._prepared[index]  # Its speed is known now, so it may need no slicing next time.
+        if isinstance(step := self._start.steps[index], Launch):
+            self._scalars_used += scalar_spans(step)[1]
+        self._prepared.pop(index, None)  # Its speed is known now, so it may need no slicing next.
         return True
 
-    def _begin(self, index: int) -> Launching | Filling:
-        step, start = self._start.steps[index], self._start
-        if not isinstance(step, Launch):
+    def _begin(self) -> Launching | Filling:
+        start = self._start
+        if not isinstance(step := start.steps[start.order[self._done]], Launch):
             return Filling(step, self._slots, self._meter, self._config.device.is_gpu)
         arguments, at = list(step.arguments), self._scalars_used
-        spans, size = scalar_spans(step)
-        for position, low, high in spans:
+        for position, low, high in scalar_spans(step)[0]:
             arguments[position] = start.scalars[at + low : at + high]
-        self._scalars_used += size
-        return Launching(
-            replace(step, arguments=tuple(arguments)),
-            self._kernels[step.kernel],
-            self._slots,
-            self._heap,
-            self._config,
-            self._meter,
-            start.watchdog_seconds,
-        )
+        step = replace(step, arguments=tuple(arguments))
+        return Launching(step, self._kernels[step.kernel], self._setting)

@@ -67,6 +67,13 @@ class MemoryLedger:
         self._count(claim, claim.size)
         return True
 
+    def take_some(self, claim: Claim) -> None:
+        """Grant as much of a claim as is free just now, which may be nothing, and shrink it."""
+        free = min(claim.quota - self.held[claim.user], self.capacity - self.held.total())
+        claim.size = max(0, min(claim.size, free))
+        self._granted.add(claim)
+        self._count(claim, claim.size)
+
     def fade(self, claim: Claim) -> None:
         """Note that a lasting claim is on its way back, so that others may wait for it."""
         if claim.lasting and claim in self._granted:

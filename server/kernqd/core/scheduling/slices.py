@@ -5,9 +5,13 @@ from __future__ import annotations
 import bisect
 import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from kernqd.protocol.signature import Triple
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 GROWTH = 4
 """A slice is at most this many times the size of the one before."""
@@ -29,10 +33,12 @@ class Slice(NamedTuple):
     origin: Triple
     groups: Triple
     budget: float | None  # groups that would start later than this are left out
+    fuel: int | None = None  # Groups pause after so much; without it, at the end of the budget.
+    orders: NDArray[np.uint32] | None = None  # as in `kernqd.protocol.pausing`
 
 
 class WaveLimit(NamedTuple):
-    """A wave cannot be ended early, and on a GPU it holds many groups for each compute unit.
+    """A wave that cannot pause cannot be ended early, and on a GPU it has many groups a unit.
 
     They share the unit, so where a whole wave would meet the watchdog, a thinner one may not.
     """
@@ -77,7 +83,7 @@ class Slicer:
         self.rate = rate
         self._groups, self._max_box, self._max_size = groups, max_box, max_size
         self._wave, self._target, self._polls = wave, target, polls
-        self._todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
+        self.todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
         self._previous = (0, 0.0)
         fine = target < _FINE_SECONDS
         # Groups that wait for each other must be on the device together.
@@ -97,19 +103,19 @@ class Slicer:
 
     def has_next(self, in_flight: int) -> bool:
         """Tell whether to start a slice now. One is queued ahead only while they are on time."""
-        return bool(self._todo) and (in_flight == 0 or self._steady)
+        return bool(self.todo) and (in_flight == 0 or self._steady)
 
     def take(self) -> Slice:
-        start, stop = self._todo[0]
+        start, stop = self.todo[0]
         wanted = self._size
         if stop - start <= wanted * 1.25 and wanted > self._wave:
             wanted = stop - start  # Leave no crumb behind.
         origin, box = self._box(start, min(wanted, stop - start, self._max_size), stop - start)
         size = math.prod(box)
         if start + size == stop:
-            del self._todo[0]
+            del self.todo[0]
         else:
-            self._todo[0] = (start + size, stop)
+            self.todo[0] = (start + size, stop)
         budget = self._target * PATIENCE if size > self._wave and self._stoppable else None
         return Slice(start, size, origin, box, budget)
 
@@ -120,8 +126,12 @@ class Slicer:
             ran -= stop - start
             self._put_back(slice.first + start, slice.first + stop)
         self.done += ran
+        self._learn(slice.size, ran, seconds)
+
+    def _learn(self, size: int, ran: int, seconds: float) -> None:
+        """Size the next slice by one of `size` groups, of which `ran` came to their end."""
         seconds = max(seconds, 1e-7)
-        late = ran < slice.size or seconds > self._target * PATIENCE
+        late = ran < size or seconds > self._target * PATIENCE
         self._steady = not late
         if self._wave_limit:
             units = self._wave_limit.units
@@ -132,7 +142,7 @@ class Slicer:
             if not late and self._least == self._wave:
                 self._size = opening
                 return
-        if not late and 2 * slice.size < self._size and seconds < self._target:
+        if not late and 2 * size < self._size and seconds < self._target:
             return  # The odd end of a row says little about full slices.
         # Slices in flight overlap, so one may finish on the heels of another: take them in pairs.
         before, before_seconds = (0, 0.0) if late else self._previous
@@ -154,7 +164,7 @@ class Slicer:
         return max(whole, self._least)
 
     def _put_back(self, start: int, stop: int) -> None:
-        todo = self._todo
+        todo = self.todo
         at = bisect.bisect(todo, (start, stop))
         if at < len(todo) and todo[at][0] == stop:
             stop = todo.pop(at)[1]

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from kernq.errors import Error, Reason, at_step
+from kernq.wire.units import show_size
 from kernqd.core.ordering import Use
 from kernqd.core.planning.request import Request
 from kernqd.core.scheduling.memory import Claim
@@ -65,6 +66,7 @@ class Batch:
         self.plan: Plan
         self.claim: Claim | None = None
         self.pinned: list[Module] = []
+        self._room: Claim | None = None  # for paused groups
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled
         self.tiles: list[Buffer] = []
         self.results: dict[int, bytes] = {}
@@ -171,7 +173,11 @@ class Batch:
             if len({kernel.name for kernel, _ in named}) > 1:
                 error = explain_several(error, named)
             else:
-                error = explain(error, self.script.entries[bound.entry].kernel, step, bound.launch)
+                kernel, why = (
+                    self.script.entries[bound.entry].kernel,
+                    self._why_no_pause(bound, run),
+                )
+                error = explain(error, kernel, step, bound.launch, why)
             after_steps = first > 0 and bool(self.script.watched)
             error = blame_earlier(error, self.worker.overran, after_steps)
         return self.numbering.name(error, run.first + last + 1 - len(suspects), run.first + last)
@@ -182,6 +188,9 @@ class Batch:
             module.pins -= 1
         self.pinned = []
         claim, self.claim, memory = self.claim, None, self.script.device.memory
+        if self._room:
+            memory.give_back(self._room)
+            self._room = None
         buffers = [*self.arrays.values(), *self.tiles]
         for buffer in buffers:
             buffer.drop()
@@ -224,4 +233,23 @@ class Batch:
             self.window.number if self.window else 0,
             script.watched,
             script.device.watchdog_seconds,
+            self.plan.room_bytes and self._claim_room(),
         )
+
+    def _claim_room(self) -> int:
+        """A job never waits for this memory. With too little of it, its kernels do not pause."""
+        if not self._room:
+            device, user = self.script.device, self.script.user
+            self._room = Claim(user.key, self.plan.room_bytes, device.quota(user), lasting=False)
+            device.memory.reserve_some(self._room)
+        return self._room.size
+
+    def _why_no_pause(self, launch: BoundLaunch, run: Run) -> str:
+        module, symbol = (
+            self.plan.modules[launch.entry],
+            self.script.entries[launch.entry].kernel.symbol,
+        )
+        if symbol in module.frames and run.start.room_bytes < self.plan.room_bytes:
+            needed, free = show_size(self.plan.room_bytes), show_size(run.start.room_bytes)
+            return f"that takes up to {needed} of device memory, and you had {free} free"
+        return module.why_no_pause.get(symbol, "")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from math import prod
 
 from kernq.errors import Error, Reason
 from kernq.wire.units import counted
@@ -14,8 +15,11 @@ from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.script import BoundLaunch, CheckedScript
 from kernqd.daemon.workers.modules import Module
 from kernqd.protocol import plan
+from kernqd.protocol.hardware import DeviceInfo
+from kernqd.protocol.pausing import RoomLayout
 from kernqd.protocol.signature import Signature
 
+_ROOM_SHARE = 0.25  # of the memory at hand, for paused groups
 _MAX_NOTES = 20
 _MAX_GEOMETRIES = 64
 _NOTHING = plan.Fill(plan.View(0, 0, 0), b"")
@@ -33,6 +37,7 @@ class Plan:
     tilings: dict[int, Tiling] = field(default_factory=dict)
     local_sizes: dict[int, tuple[int, ...]] = field(default_factory=dict)
     refusals: dict[int, Error] = field(default_factory=dict)
+    room_bytes: int = 0  # the most device memory that the paused groups of one step may take
 
 
 async def make_plan(script: CheckedScript, modules: list[Module]) -> Plan:
@@ -56,16 +61,12 @@ def _launch(script: CheckedScript, made: Plan, index: int, step: BoundLaunch) ->
     geometry, notes = _geometry(script, entry.kernel, made.modules[step.entry], launch)
     if notes and len(made.notes) < _MAX_NOTES:
         made.notes |= dict.fromkeys(notes)
-    if step.tiled or launch.part:
-        tiling = made.tilings[index] = _tiling(script, step, geometry)
-        tiles = counted(tiling.count, "tile")
-        made.notes[f"Kernel '{entry.kernel.name}' streamed its arrays in {tiles}."] = None
     made.local_sizes[index] = in_own_order(entry.kernel, geometry.local_size, geometry.dimensions)
     placements = None
     if launch.untyped and entry.virtual:
         views = tuple((view_of(region), at) for region, at in launch.placements if at)
         placements = plan.Placements(views, real_too=not (launch.checked or entry.program.checked))
-    return plan.Launch(
+    planned = plan.Launch(
         step.entry,
         step.arguments,
         geometry,
@@ -74,6 +75,29 @@ def _launch(script: CheckedScript, made: Plan, index: int, step: BoundLaunch) ->
         scalars=step.scalars,
         placements=placements,
     )
+    room_bytes = _room_bytes(planned, entry.kernel, made.modules[step.entry], script.device.info)
+    made.room_bytes = max(made.room_bytes, room_bytes)
+    if step.tiled or launch.part:
+        tiling = made.tilings[index] = _tiling(script, step, geometry, room_bytes)
+        tiles = counted(tiling.count, "tile")
+        made.notes[f"Kernel '{entry.kernel.name}' streamed its arrays in {tiles}."] = None
+    return planned
+
+
+def _room_bytes(step: plan.Launch, kernel: Signature, module: Module, device: DeviceInfo) -> int:
+    """Only the worker knows the size of a wave, so this goes by a bound on it."""
+    shape, limits = step.geometry, module.limits[kernel.symbol]
+    if shape.whole or not (frame := module.frames.get(kernel.symbol)):
+        return 0
+    size, local = prod(shape.local_size), limits.local_bytes + sum(step.local_sizes)
+    # A unit has a little more local memory than one group may take.
+    a_unit = min(limits.items_per_unit // size, 2 * device.local_memory // max(local, 1))
+    wave, slot_bytes = (
+        device.compute_units * max(a_unit, 1),
+        frame.slot_bytes(size, step.local_sizes),
+    )
+    wanted = RoomLayout.ample(prod(shape.groups), wave, slot_bytes).size
+    return min(wanted, device.max_allocation, int(device.memory * _ROOM_SHARE))
 
 
 def _geometry(
@@ -101,7 +125,9 @@ def _geometry(
     return planned
 
 
-def _tiling(script: CheckedScript, step: BoundLaunch, geometry: plan.Geometry) -> Tiling:
+def _tiling(
+    script: CheckedScript, step: BoundLaunch, geometry: plan.Geometry, room_bytes: int
+) -> Tiling:
     kernel, part = script.entries[step.entry].kernel, step.launch.part
     if geometry.whole:
         raise Error(
@@ -112,6 +138,7 @@ def _tiling(script: CheckedScript, step: BoundLaunch, geometry: plan.Geometry) -
     room = (
         script.device.ledger.room(script.user.key, script.device.quota(script.user)) - script.size
     )
+    room -= min(room_bytes, int(room * _ROOM_SHARE))
     arrays = {slot: script.arrays[slot] for slot in step.tiled}
     cut_for = part.local_size[0 if kernel.slowest_first else -1] if part and part.local_size else 0
     return Tiling(geometry, arrays, room, part, cut_for)

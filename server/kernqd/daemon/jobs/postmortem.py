@@ -23,13 +23,21 @@ _RAISED = (
 _FIGURES = ("parameter", "row", "offset", "size", "x", "y", "z")
 
 
-def explain(error: Error, kernel: Signature, step: plan.Launch, asked: request.Launch) -> Error:
+def explain(
+    error: Error,
+    kernel: Signature,
+    step: plan.Launch,
+    asked: request.Launch,
+    why_no_pause: str = "",
+) -> Error:
     """Name the kernel and the next step."""
     details: dict[str, Any] = error.details | {"kernel": kernel.name}
     if error.reason is Reason.OUT_OF_BOUNDS and all(type(details.get(f)) is int for f in _FIGURES):
         return _stray(kernel, step, asked, details)
+    if error.reason is Reason.WATCHDOG and details.get("endless"):
+        return Error(error.reason, _endless(kernel, details.get("seconds", 0)), **details)
     if error.reason is Reason.WATCHDOG:
-        lines = _watchdog(kernel, step.geometry, details.get("seconds", 0))
+        lines = _watchdog(kernel, step.geometry, details.get("seconds", 0), why_no_pause)
     elif error.reason is not Reason.KERNEL_FAULT:
         return error
     elif "assertion" in details:
@@ -123,7 +131,18 @@ def _work_item(kernel: Signature, item: tuple[int, ...]) -> str:
     return f"Work-item {_plain(item)} of kernel '{kernel.name}'"
 
 
-def _watchdog(kernel: Signature, geometry: plan.Geometry, seconds: object) -> list[str]:
+def _endless(kernel: Signature, seconds: object) -> str:
+    return (
+        f"Kernel '{kernel.name}' is in an endless loop, and was stopped after {seconds} s: its "
+        "turns change neither its variables nor memory.\nLook for a wait on a flag that nothing "
+        "sets. If its groups wait for each other, launch no more than the device runs at once.\n"
+        "Your buffers are kept, and hold what it had written."
+    )
+
+
+def _watchdog(
+    kernel: Signature, geometry: plan.Geometry, seconds: object, why_no_pause: str
+) -> list[str]:
     piece = "The launch" if geometry.whole else "One work-group"
     lines = [
         f"{piece} of kernel '{kernel.name}' ran for more than {seconds} s, and was killed.",
@@ -131,11 +150,15 @@ def _watchdog(kernel: Signature, geometry: plan.Geometry, seconds: object) -> li
         "work-items reach.",
     ]
     if geometry.whole:
-        lines.append("If it is just long, let it be split, or cut it into several launches.")
-    else:
         lines.append(
-            "If it is just long, spread the work over more groups: kernq can split a launch "
-            "only between groups. If its groups wait for each other, pass split=False."
+            "A launch that runs whole cannot pause. If it is just long, let it be split, or cut "
+            "it into several launches."
+        )
+    else:
+        why = why_no_pause or "it was in no loop that can be left"
+        lines.append(
+            f"It could not pause, because {why}. If it is just long, change that, or spread the "
+            "work over more groups. If its groups wait for each other, pass split=False."
         )
     return lines
 

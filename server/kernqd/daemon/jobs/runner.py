@@ -63,7 +63,8 @@ class Runner:
         self._output: Output | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._turn: tuple[float, float] | None = None  # when it began, and the charge then
-        self._first_turn = self._warned_of_limit = False
+        self._first_turn = self._warned_of_limit = self._warned_of_group = False
+        self._group_seconds = 0
         self._forecast: Forecast | None = None
         job.on_stop = self._on_stop
 
@@ -97,12 +98,12 @@ class Runner:
             self._batch.take_results()
             self._post(machine.Finished())
         elif isinstance(reply, m.Paused):
-            self._advance(reply.fraction)
+            self._advance(reply.fraction, reply.group_seconds)
             self._post(machine.Paused())
         elif isinstance(reply, m.Beat):
             if self._output:
                 self._output.flush()
-            self._advance(reply.fraction)
+            self._advance(reply.fraction, reply.group_seconds)
             self._post(machine.Beat(self.device.turns.charged(self._ticket)))
         elif isinstance(reply, Failed):
             self.on_death(reply.error())
@@ -310,11 +311,29 @@ class Runner:
         if self._turn and (wait := self._machine.patience(charged)) < TICK_SECONDS:
             self._timer = asyncio.get_running_loop().call_later(max(wait, 0.001), self.on_tick)
 
-    def _advance(self, within: float) -> None:
+    def _advance(self, within: float, group_seconds: float = 0.0) -> None:
         run = self._run
         if self._meter.fraction < (fraction := run.before + within * (run.after - run.before)) < 1:
             self._meter.fraction = fraction
             self.job.emit(events.Progress(fraction, self._foresee(fraction)))
+        elif group_seconds:
+            self._tell_of_groups(min(group_seconds, self.device.turns.charged(self._ticket)))
+
+    def _tell_of_groups(self, seconds: float) -> None:
+        """The fraction stands still while long groups run, so say how long they have."""
+        watchdog = self._settings.watchdog_seconds
+        if seconds > watchdog and not self._warned_of_group:
+            self._warned_of_group = True
+            text = (
+                f"One work-group has run for more than {show_seconds(watchdog)}. It goes on until "
+                f"it ends or the job's limit of {show_seconds(self._time_limit)} is used up.\n"
+                "If that is not meant, cancel the job and look for an endless loop."
+            )
+            self.job.emit(events.Warned(text))
+        if int(seconds) not in (0, self._group_seconds):
+            self._group_seconds = int(seconds)
+            note = f"groups have run for {show_seconds(int(seconds))}"
+            self.job.emit(events.Progress(self._meter.fraction, note))
 
     def _foresee(self, fraction: float) -> str:
         """Warn once if the job will overrun its limit, and return a note for as long as it will."""

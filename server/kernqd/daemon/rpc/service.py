@@ -123,6 +123,9 @@ class Service(Oversight):
                 required_local_size=required
                 and in_own_order(kernel, required, kernel.dimensions or 3),
                 why_whole=kernel.unsplittable or module.why_whole,
+                why_no_pause=kernel.unsplittable
+                or module.why_whole
+                or module.why_no_pause.get(kernel.symbol, ""),
             )
         return response
 

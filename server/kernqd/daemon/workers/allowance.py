@@ -32,6 +32,10 @@ class Allowance:
             self._on_change(claim.user)
         return granted
 
+    def reserve_some(self, claim: Claim) -> None:
+        self.ledger.take_some(claim)
+        self._on_change(claim.user)
+
     def give_back(self, claim: Claim) -> None:
         self._waiting.pop(claim, None)
         self.ledger.remove(claim)

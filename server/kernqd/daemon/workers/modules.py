@@ -12,6 +12,7 @@ from kernqd.daemon.workers.worker import Worker
 from kernqd.protocol import work as m
 from kernqd.protocol.compiling import Built
 from kernqd.protocol.hardware import KernelLimits
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.plan import Geometry
 from kernqd.protocol.signature import Signature, Variable
 
@@ -25,6 +26,8 @@ class Module:
     size: int
     limits: dict[str, KernelLimits]
     why_whole: str
+    frames: dict[str, Frame]
+    why_no_pause: dict[str, str]
     pins: int = 0  # A pinned module is not unloaded.
     geometries: dict[object, tuple[Geometry, list[str]]] = field(default_factory=dict)
 
@@ -105,7 +108,9 @@ class Modules:
             if not self._worker.alive:
                 return self._worker.lost("The job was")
             self._make_room(len(built.image))
-            request = m.Load(key, built.image, not built.why_whole, kernels)
+            request = m.Load(
+                key, built.image, not built.why_whole, kernels, built.frames, built.stateful
+            )
             try:
                 reply = await self._worker.ask(request, m.Loaded, self._load_seconds, too_slow)
             except Error as error:
@@ -120,7 +125,9 @@ class Modules:
             wrong = Error(Reason.KERNEL_FAULT, "The worker gave a wrong reply.")
             self._worker.kill(wrong)
             return wrong
-        self._loaded[key] = Module(key, len(built.image), reply.limits, built.why_whole)
+        self._loaded[key] = Module(
+            key, len(built.image), reply.limits, built.why_whole, built.frames, built.why_no_pause
+        )
         return None
 
     def _make_room(self, size: int) -> None:

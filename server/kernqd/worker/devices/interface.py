@@ -19,6 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
+from kernqd.protocol.pausing import MAX_FUEL, RoomLayout
 from kernqd.protocol.signature import Signature, Triple
 
 PIECES_IN_FLIGHT = 2
@@ -84,7 +85,33 @@ class Grid:
     block_offset: Triple = (0, 0, 0)  # added to CUDA's `blockIdx`
 
 
+@dataclass(frozen=True, slots=True)
+class Pause:
+    """Lets the groups of one piece pause: see `kernqd.protocol.pausing`."""
+
+    room: Memory
+    layout: RoomLayout
+    first_key: int
+    has_orders: bool
+    fuel: int | None  # Groups pause after so much; without it, when the budget is spent.
+
+    def fields(self, timed_fuel: int) -> tuple[int, ...]:
+        """Return the kernel's last parameter, up to `Field.EXTRA`."""
+        layout = self.layout
+        orders = layout.orders if self.has_orders else 0
+        places = (layout.slots, self.first_key, orders, layout.offset_of(0), layout.slot_bytes)
+        return (self.fuel or timed_fuel, self.fuel is not None, *places)
+
+
+NO_PAUSE = (MAX_FUEL, 0, 0, 0, 0, 0, 0)
+"""The same fields for a piece that must run to its end."""
+
+
 class Piece(Protocol):
+    @property
+    def paused(self) -> NDArray[np.intp]:
+        """After `wait`, the groups that have paused, numbered in the same way."""
+
     def wait(self) -> NDArray[np.intp]:
         """Wait for the end, and return the groups that did not run, in ascending order.
 
@@ -100,16 +127,22 @@ class Launch(Protocol):
     def wave(self) -> int:
         """How many of its groups the device runs at once."""
 
-    def start(self, origin: Triple, groups: Triple, budget: float | None) -> Piece:
+    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+        """Give some arguments new bytes, by position."""
+
+    def start(
+        self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
+    ) -> Piece:
         """Queue a box of groups and return at once. Pieces of one launch may overlap in time.
 
         Groups that have not started `budget` seconds after the piece could begin are left out.
+        A piece that starts while no other is in flight runs behind all that `enqueue` has queued.
         """
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
-        """Give some arguments new bytes, by position, and queue all the groups.
+        """Make these changes and queue all the groups, which do not pause.
 
-        Launches that are queued so run in order. `Device.drain` must come before anything else.
+        Launches that are queued so run in order. `Device.drain` must come before any copy.
         """
 
 
@@ -121,7 +154,7 @@ class Kernel(Protocol):
 
 
 class Module(Protocol):
-    def kernel(self, signature: Signature) -> Kernel: ...
+    def kernel(self, signature: Signature, pausable: bool = False) -> Kernel: ...
 
     def variable(self, symbol: str) -> Memory:
         """Return a global variable's memory, or raise `UNSUPPORTED`. Freeing it does nothing."""

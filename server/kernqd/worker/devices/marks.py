@@ -1,4 +1,4 @@
-"""The host's view of the memory in which a piece's late groups leave their marks."""
+"""The host's view of the memory in which a piece's late and paused groups leave their marks."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS
 
 SIZE = marks.FIRST_GROUP + MAX_STOPPABLE_GROUPS
 
-NONE_SKIPPED: NDArray[np.intp] = np.empty(0, np.intp)
+NO_GROUPS: NDArray[np.intp] = np.empty(0, np.intp)
 
 
 class Marks:
@@ -25,12 +25,12 @@ class Marks:
     def set_stop(self, stop: bool) -> None:
         self._bytes[marks.STOP] = stop
 
-    def take_skipped(self, groups: int) -> NDArray[np.intp]:
-        """Return the groups that a finished piece left out, and wipe their marks."""
+    def take(self, groups: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """Return the groups that a finished piece left out and those that paused, and wipe both."""
         if not self._bytes[marks.ANY]:
-            return NONE_SKIPPED
+            return NO_GROUPS, NO_GROUPS
         flags = self._bytes[marks.FIRST_GROUP : marks.FIRST_GROUP + groups]
-        skipped = np.flatnonzero(flags)
+        found = np.flatnonzero(flags == marks.SKIPPED), np.flatnonzero(flags == marks.PAUSED)
         flags[:] = 0
         self._bytes[marks.ANY] = 0
-        return skipped
+        return found

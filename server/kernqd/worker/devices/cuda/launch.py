@@ -20,9 +20,17 @@ from kernqd.protocol import ptx_slice
 from kernqd.protocol.signature import Triple
 from kernqd.worker.devices import marks
 from kernqd.worker.devices.cuda.driver import checked, finish, new_stream
-from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Grid
+from kernqd.worker.devices.interface import (
+    MAX_STOPPABLE_GROUPS,
+    NO_PAUSE,
+    PIECES_IN_FLIGHT,
+    Grid,
+    Pause,
+)
 
 _LONGEST_BUDGET = 1e9  # in seconds; as nanoseconds it can still be added to the clock
+_TIMED_FUEL = 1 << 14  # between two looks at the clock
+_PAUSE = ptx_slice.PAUSE_LAYOUT
 
 
 class _Arguments:
@@ -61,10 +69,11 @@ class Lanes:
         """For launches that are queued ahead. No piece is in flight then, so it is no extra one."""
 
     def take(self) -> _Lane:
+        """Return the lane of launches that are queued ahead, if it is idle."""
         return self._idle.pop() if self._idle else _Lane()
 
     def give_back(self, lane: _Lane) -> None:
-        self._idle.append(lane)
+        self._idle.insert(len(self._idle) if lane is self.in_order else 0, lane)
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,6 +85,7 @@ class Entry:
     function: Any
     stamp: Any | None  # the module's kernel that sets deadlines; None if it is not sliceable
     cooperative: bool
+    pausable: bool
 
 
 class CudaPiece:
@@ -83,10 +93,11 @@ class CudaPiece:
         self._lanes = lanes
         self._lane = lane
         self._groups = groups
+        self.paused = marks.NO_GROUPS
 
     def wait(self) -> NDArray[np.intp]:
         finish(self._lane.stream)
-        skipped = self._lane.marks.take_skipped(self._groups)
+        skipped, self.paused = self._lane.marks.take(self._groups)
         self._lanes.give_back(self._lane)
         return skipped
 
@@ -101,10 +112,17 @@ class CudaLaunch:
         ends = zip(grid.block_offset, grid.local_size, grid.global_size, strict=True)
         self._end = [first * local + size for first, local, size in ends]
         added = [] if entry.stamp is None else [bytes(ptx_slice.LAYOUT.size)]
-        self._arguments = _Arguments(values + added)
+        self._arguments = _Arguments(values + added + [bytes(_PAUSE.size)] * entry.pausable)
+        self._place = len(values)
         self._whole: Callable[[], Any] | None = None
 
-    def start(self, origin: Triple, groups: Triple, budget: float | None) -> CudaPiece:
+    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+        for position, value in changes:
+            self._arguments.values[position].raw = value
+
+    def start(
+        self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
+    ) -> CudaPiece:
         entry, count = self._entry, math.prod(groups)
         if entry.stamp is None or entry.cooperative:
             budget = None
@@ -114,7 +132,10 @@ class CudaLaunch:
         checked(cu.cuCtxSetCurrent(entry.context))
         lane = entry.lanes.take()
         try:
-            launch, self._whole = self._placed(origin, groups, lane, budget is not None), None
+            launch, self._whole = (
+                self._placed(origin, groups, lane, budget is not None, pause),
+                None,
+            )
             if budget is not None:
                 lane.set_deadline(entry.stamp, budget)
             checked(launch(), Reason.INVALID_LAUNCH)
@@ -126,13 +147,13 @@ class CudaLaunch:
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
         if (launch := self._whole) is None:
             lane = self._entry.lanes.in_order
-            launch = self._whole = self._placed((0, 0, 0), self._grid.groups, lane, timed=False)
+            launch = self._whole = self._placed((0, 0, 0), self._grid.groups, lane, False, None)
         for position, value in changes:
             self._arguments.values[position].raw = value
         checked(launch(), Reason.INVALID_LAUNCH)
 
     def _placed(
-        self, origin: Triple, groups: Triple, lane: _Lane, timed: bool
+        self, origin: Triple, groups: Triple, lane: _Lane, timed: bool, pause: Pause | None
     ) -> Callable[[], Any]:
         """Set the arguments to this box of groups, and return the call that launches it.
 
@@ -144,7 +165,7 @@ class CudaLaunch:
             raise ValueError("this kernel can only be launched whole")
         if entry.stamp is not None:
             ptx_slice.LAYOUT.pack_into(
-                self._arguments.values[-1],
+                self._arguments.values[self._place],
                 0,
                 *map(add, origin, grid.block_offset),
                 self._is_padded,
@@ -154,6 +175,9 @@ class CudaLaunch:
                 lane.marks_address,
                 lane.deadline_address if timed else 0,
             )
+        if entry.pausable:
+            fields = (*pause.fields(_TIMED_FUEL), pause.room.address) if pause else (*NO_PAUSE, 0)
+            _PAUSE.pack_into(self._arguments.values[-1], 0, *fields)
         shape = (*groups, *grid.local_size, grid.shared_bytes)
         call = (entry.function, *shape, lane.stream, self._arguments.address)
         if entry.cooperative:

@@ -29,6 +29,7 @@ _LOCAL_ALIGNMENT = 128
 # A multiprocessor's registers are in four banks, and each warp lives in one of them.
 _BANKS = 4
 _REGISTERS_PER_BANK = 16384
+_MOST_RESIDENT_THREADS = 2048
 
 
 class CudaModule:
@@ -43,10 +44,12 @@ class CudaModule:
         self._module = checked(cu.cuModuleLoadData(image), Reason.UNSUPPORTED)
         self._stamp = self._function(ptx_slice.STAMP_KERNEL) if sliceable else None
 
-    def kernel(self, signature: Signature) -> CudaKernel:
+    def kernel(self, signature: Signature, pausable: bool = False) -> CudaKernel:
         checked(cu.cuCtxSetCurrent(self._context))
         function = self._function(signature.symbol)
-        entry = Entry(self._context, self._lanes, function, self._stamp, signature.cooperative)
+        entry = Entry(
+            self._context, self._lanes, function, self._stamp, signature.cooperative, pausable
+        )
         return CudaKernel(self._device, entry, signature)
 
     def variable(self, symbol: str) -> Part:
@@ -88,6 +91,7 @@ class CudaKernel:
             local_bytes=self._get(_Attribute.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES),
             registers=registers,
             declared_max_group=max_group if max_group < min(by_registers, device.max_group) else 0,
+            items_per_unit=min(by_registers, _MOST_RESIDENT_THREADS),
         )
 
     def bind(self, arguments: Sequence[Argument], grid: Grid) -> CudaLaunch:

@@ -10,11 +10,11 @@ from collections.abc import Sequence
 from typing import Any, cast
 
 from kernq.errors import Error, Reason
-from kernqd.protocol import inside, spirv_slice
+from kernqd.protocol import inside, pausing, spirv_slice
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
 from kernqd.protocol.signature import Signature, Triple
 from kernqd.worker.devices import interface
-from kernqd.worker.devices.interface import Argument, Grid, Interior, LocalMemory
+from kernqd.worker.devices.interface import NO_PAUSE, Argument, Grid, Interior, LocalMemory, Pause
 from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
 from kernqd.worker.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
@@ -23,6 +23,7 @@ from kernqd.worker.devices.sycl.stream import Call, Piece, Stream
 _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
 _NULL = bytes(8)
+_TIMED_FUEL = 1 << 14  # between two looks at the stop signal
 
 
 def open_device(device: DeviceInfo) -> interface.Device:
@@ -76,8 +77,8 @@ class Module:
         self._program = program
         self._sliceable = sliceable
 
-    def kernel(self, signature: Signature) -> Kernel:
-        return Kernel(self._device, self._program, signature, self._sliceable)
+    def kernel(self, signature: Signature, pausable: bool = False) -> Kernel:
+        return Kernel(self._device, self._program, signature, self._sliceable, pausable)
 
     def variable(self, symbol: str) -> Memory:
         raise Error(
@@ -91,28 +92,35 @@ class Module:
 
 class Kernel:
     def __init__(
-        self, device: Device, program: Program, signature: Signature, sliceable: bool
+        self,
+        device: Device,
+        program: Program,
+        signature: Signature,
+        sliceable: bool,
+        pausable: bool,
     ) -> None:
         self.device = device
         self.handle = handle = program.kernel(signature.symbol)
         self._program = program  # keeps the code alive
-        self.sliceable = sliceable
+        self.sliceable, self.pausable = sliceable, pausable
         self.limits = KernelLimits(
             max_group=handle.work_group_size,
             # The multiple that the drivers say they prefer is the same whatever the kernel.
             group_multiple=handle.max_sub_group_size if device.info.is_gpu else device.vector_width,
             local_bytes=signature.local_bytes,
             sub_group_size=handle.max_sub_group_size,
+            items_per_unit=device.threads_per_unit * handle.max_sub_group_size,
         )
 
     def bind(self, arguments: Sequence[Argument], grid: Grid) -> Launch:
-        return Launch(self, [_convert(argument) for argument in arguments], grid)
+        return Launch(self, arguments, grid)
 
 
 class Launch:
-    def __init__(self, kernel: Kernel, arguments: list[Any], grid: Grid) -> None:
+    def __init__(self, kernel: Kernel, arguments: Sequence[Argument], grid: Grid) -> None:
         self._kernel = kernel
-        self._arguments = arguments
+        self._arguments = [_convert(argument) for argument in arguments]
+        self._local_sizes = tuple(each.size for each in arguments if isinstance(each, LocalMemory))
         self._grid = grid
         self._whole: Call | None = None
         self._by_value = runtime().RawKernelArg
@@ -128,10 +136,17 @@ class Launch:
         threads = math.ceil(math.prod(self._grid.local_size) / self._kernel.limits.group_multiple)
         return info.compute_units * max(1, self._kernel.device.threads_per_unit // threads)
 
-    def start(self, origin: Triple, groups: Triple, budget: float | None) -> Piece:
+    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+        self._whole = None
+        for position, value in changes:
+            self._arguments[position] = self._by_value(value)
+
+    def start(
+        self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
+    ) -> Piece:
         stream, call = self._kernel.device.stream, self._call(origin, groups)
         if self._kernel.sliceable:
-            return stream.start_box(call, math.prod(groups), budget)
+            return stream.start_box(call, math.prod(groups), budget, self._pausing(pause))
         return stream.start_whole(call)
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
@@ -139,10 +154,17 @@ class Launch:
         if (call := self._whole) is None:
             call = self._whole = self._call((0, 0, 0), self._grid.groups)
             if self._kernel.sliceable:
-                call.arguments.append(stream.idle_marks)
+                call.arguments.extend([stream.idle_marks, *self._pausing(None)])
         for position, value in changes:
             call.arguments[position] = self._by_value(value)
         stream.enqueue(call)
+
+    def _pausing(self, pause: Pause | None) -> list[Any]:
+        """Return the arguments that pausing adds."""
+        if not self._kernel.pausable:
+            return []
+        fields = pause.fields(_TIMED_FUEL) if pause else NO_PAUSE
+        return [_convert(pause.room if pause else None), _lanes(*fields, *self._local_sizes)]
 
     def _call(self, origin: Triple, groups: Triple) -> Call:
         kernel, grid = self._kernel, self._grid
@@ -158,6 +180,11 @@ class Launch:
 @functools.lru_cache(maxsize=64)
 def _place(*fields: Triple) -> Any:
     return _convert(spirv_slice.pack(*fields))
+
+
+@functools.lru_cache(maxsize=64)
+def _lanes(*fields: int) -> Any:
+    return _convert(pausing.LAYOUT.pack(*fields, *[0] * (pausing.LANES - len(fields))))
 
 
 def _convert(argument: Argument) -> Any:

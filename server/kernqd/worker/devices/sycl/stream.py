@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import time
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -41,6 +41,7 @@ class Piece:
     block: _Block | None
     groups: int
     budget: float | None
+    paused: NDArray[np.intp] = field(default_factory=lambda: marks.NO_GROUPS)
 
     def wait(self) -> NDArray[np.intp]:
         return self.stream.finish(self)
@@ -83,13 +84,13 @@ class Stream:
     def start_whole(self, call: Call) -> Piece:
         return self._submit(call, None, 0, None)
 
-    def start_box(self, call: Call, groups: int, budget: float | None) -> Piece:
-        """Start a sliceable kernel, whose arguments lack only the marks."""
+    def start_box(self, call: Call, groups: int, budget: float | None, last: list[Any]) -> Piece:
+        """Start a sliceable kernel, whose arguments lack the marks and, after them, `last`."""
         if budget is not None and groups > MAX_STOPPABLE_GROUPS:
             raise ValueError(f"a piece of {groups} groups is too large to have a budget")
         if not self._free:
             raise ValueError(f"at most {PIECES_IN_FLIGHT} pieces can be in flight")
-        call.arguments.append(self._free[-1].allocation)
+        call.arguments.extend([self._free[-1].allocation, *last])
         piece = self._submit(call, self._free[-1], groups, budget)
         self._free.pop()
         return piece
@@ -107,10 +108,11 @@ class Stream:
         if piece.event.execution_status != self._complete:
             raise _gave_up()
         if piece.block is None:
-            return marks.NONE_SKIPPED
+            return marks.NO_GROUPS
         piece.block.marks.set_stop(False)
         self._free.append(piece.block)
-        return piece.block.marks.take_skipped(piece.groups)
+        skipped, piece.paused = piece.block.marks.take(piece.groups)
+        return skipped
 
     def _submit(self, call: Call, block: _Block | None, groups: int, budget: float | None) -> Piece:
         try:

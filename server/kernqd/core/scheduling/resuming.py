@@ -1,0 +1,190 @@
+"""Cuts a launch into slices where its groups can pause, and sees that paused ones go on."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from kernqd.core.scheduling.slices import GROWTH, PATIENCE, Slice, Slicer
+from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE, MAX_FUEL, MAX_ORDERS
+from kernqd.protocol.signature import Triple
+
+Numbers = NDArray[np.intp]
+
+_FIRST_FUEL = 1 << 14
+_FREE = -1
+
+
+class Outcome(NamedTuple):
+    """What became of a slice's groups, which are numbered within it. The others have ended."""
+
+    skipped: Numbers
+    paused: Numbers
+    claimed: Numbers  # for each slot, the group that has just taken it, or a negative number
+
+
+class PausingSlicer(Slicer):
+    """Is a plain slicer until a group pauses. Then slices come one at a time.
+
+    Each is a box round the paused groups and the fresh ones that are to fill their places, with
+    orders that say which is which.
+    """
+
+    def __init__(self, groups: Triple, *, slots: int, **options: Any) -> None:
+        """There must be a slot for each group, or more than a wave of them."""
+        super().__init__(groups, **options)
+        self.held: Numbers = np.full(slots, _FREE)
+        """The group that is saved in each slot, or a negative number."""
+        self.stepping = False
+        """While set, a slice takes paused groups alone through one turn of their loops."""
+        self.idle_seconds = 0.0
+        """How long slices have run since a group last ended."""
+        self._began = np.zeros(slots)
+        self._last_ran = np.zeros(slots)
+        self._clock = 0.0
+        self._next = 0  # where to go on, if one box could not hold all that were wanted
+        self._starving = self._stalled = False
+        self._fuel = None if self._stoppable else _FIRST_FUEL
+        self._overlaps = slots >= min(self.total, 2 * self._wave + 2)
+        if self._polls and not self._stoppable:
+            # A group with no slot runs on, and might wait for ever for one that has paused.
+            self._max_size, self._overlaps = min(self._max_size, slots), False
+
+    @property
+    def occupied(self) -> Numbers:
+        return np.flatnonzero(self.held != _FREE)
+
+    @property
+    def group_seconds(self) -> float:
+        """How long the oldest paused group has run."""
+        return self._clock - float(self._began[self.occupied].min(initial=self._clock))
+
+    @property
+    def round_is_over(self) -> bool:
+        """Whether every paused group has been in a slice since this was last true."""
+        return not self._next
+
+    def has_next(self, in_flight: int) -> bool:
+        if self.occupied.size:
+            return not in_flight
+        return super().has_next(in_flight) and (self._overlaps or not in_flight)
+
+    def take(self) -> Slice:
+        if not (slots := self.occupied).size:
+            budget = self._target * PATIENCE if self._stoppable else None
+            return super().take()._replace(budget=budget, fuel=self._fuel)
+        slots, count = self._choose(slots)
+        paused, fresh = self.held[slots], self._take_fresh(count)
+        wanted = np.sort(np.concatenate([paused, fresh]))
+        if self._next <= wanted[-1]:
+            wanted = wanted[np.searchsorted(wanted, self._next) :]
+        first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
+        stop = first + math.prod(box)
+        self._next = stop if stop <= wanted[-1] else 0
+
+        orders = np.full(stop - first, LEAVE, np.uint32)
+        inside = (first <= paused) & (paused < stop)
+        orders[paused[inside] - first] = FIRST_SLOT + slots[inside]
+        inside = (first <= fresh) & (fresh < stop)
+        orders[fresh[inside] - first] = FRESH
+        self._put_back_all(fresh[~inside])
+        if self.stepping:
+            return Slice(first, stop - first, origin, box, None, 1, orders)
+        # Short groups are given time to end, so that slices can be queued ahead again.
+        budget = self._target * (PATIENCE if self._size >= 2 * self._wave else 1)
+        timed = budget if self._stoppable else None
+        return Slice(first, stop - first, origin, box, timed, self._fuel, orders)
+
+    def settle(self, slice: Slice, seconds: float, outcome: Outcome) -> None:
+        """Take note of an ended slice."""
+        self._clock += seconds
+        if slice.orders is None and not outcome.paused.size:
+            self.idle_seconds = 0.0
+            self.finish(slice, seconds, runs_of(outcome.skipped))
+            return
+        orders = np.zeros(slice.size, np.uint32) if slice.orders is None else slice.orders
+        ran, ended = orders != LEAVE, orders != LEAVE
+        ran[outcome.skipped] = ended[outcome.skipped] = ended[outcome.paused] = False
+        fresh, resumed = orders == FRESH, orders >= FIRST_SLOT
+        self._put_back_all(slice.first + np.flatnonzero(fresh & ~ran))
+        self._last_ran[orders[resumed & ran] - FIRST_SLOT] = self._clock
+        self.held[orders[resumed & ended] - FIRST_SLOT] = _FREE
+        taken = outcome.claimed >= 0
+        self.held[taken] = slice.first + outcome.claimed[taken]
+        self._began[taken], self._last_ran[taken] = self._clock - seconds, self._clock
+
+        self.done += (count := int(np.count_nonzero(ended)))
+        self.idle_seconds = 0.0 if count else self.idle_seconds + seconds
+        self._stalled = not ran.any()
+        self._starving = self._polls and not count
+        if self.stepping:
+            return
+        if offered := int(np.count_nonzero(fresh)):
+            self._learn(offered, int(np.count_nonzero(fresh & ended)), seconds)
+        if self._fuel and outcome.paused.size:
+            waves = math.ceil(np.count_nonzero(ran) / self._wave)
+            fitting = self._fuel * min(GROWTH, self._target * waves / max(seconds, 1e-7))
+            self._fuel = int(min(max(fitting, 1), MAX_FUEL))
+
+    def hold(self, groups: list[int], seconds: float) -> None:
+        """Put groups in the first slots, as if they had paused there after so long."""
+        self.held[: len(groups)] = groups
+        self._clock = seconds
+
+    def _choose(self, slots: Numbers) -> tuple[Numbers, int]:
+        """Return the slots whose groups are to go on, and how many fresh groups may join them."""
+        free, wave = len(self.held) - len(slots), self._wave
+        if self.stepping:
+            return slots, 0
+        if self._stoppable and not self._starving:
+            # No more than a wave can be running when the time is up.
+            count = self._size + max(0, wave - len(slots))
+            return slots, count if free > wave else min(count, free)
+        # Groups that wait for each other all get their turn, whatever order the driver prefers.
+        count = min(free, wave if self._starving else max(0, wave - len(slots)))
+        count = min(count, self.total - self.done - len(slots))
+        return slots[np.argsort(self._last_ran[slots], kind="stable")[: wave - count]], count
+
+    def _take_fresh(self, count: int) -> Numbers:
+        taken = [np.empty(0, np.intp)]
+        count = min(count, MAX_ORDERS)
+        while count and self.todo:
+            start, stop = self.todo.pop(0)
+            taken.append(np.arange(start, end := min(stop, start + count)))
+            count -= end - start
+            if end < stop:
+                self.todo.insert(0, (end, stop))
+        return np.concatenate(taken)
+
+    def _put_back_all(self, groups: Numbers) -> None:
+        for start, stop in runs_of(groups):
+            self._put_back(start, stop)
+
+    def _box_round(self, low: int, high: int) -> tuple[int, Triple, Triple]:
+        """Find a box that holds `low` and reaches towards `high`: its first group, and its place.
+
+        Only a box's first group is sure to run, so after a slice in which none did, that is `low`.
+        """
+        nx, ny, _ = self._groups
+        (max_x, max_y, max_z), most = self._max_box, min(self._max_size, MAX_ORDERS)
+        (row, x), last_row = divmod(low, nx), high // nx
+        z, y = divmod(row, ny)
+        if last_row > row and nx <= max_x and not self._stalled:
+            planes = min(last_row // ny - z + 1, max_z, most // (nx * ny))
+            if planes > 1 and ny <= max_y:
+                return z * nx * ny, (0, 0, z), (nx, ny, planes)
+            if (rows := min(last_row - row + 1, ny - y, max_y, most // nx)) > 1:
+                return row * nx, (0, y, z), (nx, rows, 1)
+        return low, (x, y, z), (min(high - low + 1, nx - x, max_x, most), 1, 1)
+
+
+def runs_of(numbers: Numbers) -> list[tuple[int, int]]:
+    """Gather ascending numbers into [start, stop) runs."""
+    if not len(numbers):
+        return []
+    edges = [0, *(np.flatnonzero(np.diff(numbers) > 1) + 1), len(numbers)]
+    return [(int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in itertools.pairwise(edges)]

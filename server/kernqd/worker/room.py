@@ -1,0 +1,61 @@
+"""The device memory in which a launch's paused groups are kept: see `kernqd.protocol.pausing`."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from kernqd.core.scheduling.resuming import Numbers, Outcome
+from kernqd.core.scheduling.slices import Slice
+from kernqd.protocol.pausing import RoomLayout
+from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Pause, Piece
+from kernqd.worker.heap import Heap
+
+_TAKEN = 0xFFFF_FFFF  # no group's key
+_NO_CLAIMS: Numbers = np.empty(0, np.intp)
+
+
+class Room:
+    def __init__(self, heap: Heap, layout: RoomLayout) -> None:
+        self.layout = layout
+        self._heap = heap
+        self._allocation = heap.borrow_room(layout.size)
+        self.memory = self._allocation.memory
+        self._slices = 0
+        self._used = self._has_owners = False
+
+    def pause_for(self, slice: Slice, held: Numbers | None = None) -> Pause:
+        """Make ready for a slice. `held` has a negative number for each free slot."""
+        if held is not None and (slice.orders is not None or self._has_owners):
+            owners = np.where(held < 0, 0, _TAKEN).astype(np.uint32)
+            table = owners if slice.orders is None else np.concatenate([owners, slice.orders])
+            self.memory.write(0, table.data.cast("B"))
+            self._has_owners = slice.orders is not None
+        self._slices += 1
+        first_key = 1 + self._slices % PIECES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
+        return Pause(self.memory, self.layout, first_key, slice.orders is not None, slice.fuel)
+
+    def outcome(self, slice: Slice, pause: Pause, piece: Piece) -> Outcome:
+        """Wait for a slice, and find out which slots its groups have claimed."""
+        skipped = piece.wait()
+        claimed = _NO_CLAIMS
+        if piece.paused.size or slice.orders is not None:
+            owners = np.zeros(self.layout.slots, np.uint32)
+            if slice.orders is None or not slice.orders[piece.paused].all():
+                self.memory.read(0, owners.data.cast("B"))
+            claimed = owners.astype(np.intp) - pause.first_key
+            claimed[claimed >= slice.size] = -1
+            self._used = self._has_owners = True
+        return Outcome(skipped, piece.paused, claimed)
+
+    def read(self, slot: int, into: memoryview) -> None:
+        self.memory.read(self.layout.offset_of(slot), into)
+
+    def write(self, slot: int, data: memoryview) -> None:
+        self._used = True
+        self.memory.write(self.layout.offset_of(slot), data)
+
+    def close(self) -> None:
+        if self._used:
+            self.memory.free()
+        else:
+            self._heap.give_back_room(self._allocation)

@@ -1,0 +1,33 @@
+"""Where a paused run stands, as plain data that another worker can go on from."""
+
+from __future__ import annotations
+
+from msgspec import Struct
+
+from kernqd.protocol.plan import Geometry, Span
+
+
+class Unfit(Exception):
+    """A saved run cannot go on in this worker. The text says why, as a clause."""
+
+
+class SavedGroups(Struct):
+    build: int  # a checksum of the kernel's image
+    numbers: list[int]
+    seconds: float  # how long the oldest has run
+    slots: memoryview  # in the order of `numbers`
+
+
+class SavedLaunch(Struct):
+    geometry: Geometry
+    todo: list[Span]  # the groups that have not begun
+    done: int
+    paused: SavedGroups | None
+
+
+class SavedRun(Struct):
+    steps: int  # that are done
+    scalars: int  # the bytes that those took
+    within: (
+        SavedLaunch | int | None
+    )  # the next step, if it has begun; for a fill or copy, its bytes

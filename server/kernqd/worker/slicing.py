@@ -1,0 +1,168 @@
+"""Runs the slices of one launch, and keeps its groups when they pause."""
+
+from __future__ import annotations
+
+import zlib
+from collections import deque
+from collections.abc import Callable, Generator, Iterator, Sequence
+from time import perf_counter
+
+from kernq.errors import Error, Reason
+from kernqd.core.scheduling.resuming import Outcome, PausingSlicer, runs_of
+from kernqd.core.scheduling.slices import Slice, Slicer
+from kernqd.worker.devices.interface import PIECES_IN_FLIGHT, Launch, Memory, Pause, Piece
+from kernqd.worker.meter import Meter
+from kernqd.worker.room import Room
+
+Region = tuple[Memory, int, int]
+"""A memory, an offset in it and a size."""
+
+_CYCLE = 12  # Loops that come back to where they were within any divisor of this are found.
+_DIGEST_BYTES = 4 << 20
+
+
+class Slices:
+    """The slices of a launch whose groups cannot pause."""
+
+    def __init__(self, launch: Launch, slicer: Slicer, meter: Meter) -> None:
+        self.slicer = slicer
+        self._launch, self._meter = launch, meter
+        self._flight: deque[tuple[Slice, Pause | None, Piece, float]] = deque()
+
+    @property
+    def group_seconds(self) -> float:
+        return 0.0
+
+    def advance(self, go_on: Callable[[], bool]) -> bool:
+        """Run until the end, and return True, or until `go_on` says no."""
+        flight, slicer, going = self._flight, self.slicer, True
+        while slicer.done < slicer.total:
+            while going and len(flight) < PIECES_IN_FLIGHT and slicer.has_next(len(flight)):
+                self._start()
+            if not flight:
+                return False
+            self._finish()
+            going = slicer.done < slicer.total and go_on() and going and self._between(go_on)
+        return True
+
+    def close(self) -> None:
+        while self._flight:
+            self._flight.popleft()[2].wait()
+
+    def _between(self, go_on: Callable[[], bool]) -> bool:
+        return True
+
+    def _pause_for(self, slice: Slice) -> Pause | None:
+        return None
+
+    def _start(self) -> None:
+        slice, began = self.slicer.take(), perf_counter()
+        pause = self._pause_for(slice)
+        piece = self._launch.start(slice.origin, slice.groups, slice.budget, pause)
+        self._flight.append((slice, pause, piece, began))
+
+    def _finish(self) -> None:
+        slice, _, piece, began = self._flight.popleft()
+        skipped = piece.wait()
+        self.slicer.finish(slice, self._meter.slice_ended(began), runs_of(skipped))
+
+
+class PausingSlices(Slices):
+    """The slices of a launch whose groups can pause. It fails a loop that is proved endless."""
+
+    slicer: PausingSlicer
+
+    def __init__(
+        self,
+        launch: Launch,
+        slicer: PausingSlicer,
+        meter: Meter,
+        room: Room,
+        watchdog_seconds: float,
+        written: Sequence[Region] | None,
+    ) -> None:
+        """`written` is all the memory that the kernel may change, if that is known."""
+        super().__init__(launch, slicer, meter)
+        self.room = room
+        self._watchdog_seconds = self._patience = watchdog_seconds
+        self._written = written
+        self._proof: Iterator[None] | None = None
+
+    @property
+    def group_seconds(self) -> float:
+        return self.slicer.group_seconds
+
+    def advance(self, go_on: Callable[[], bool]) -> bool:
+        return self._between(go_on) and super().advance(go_on)
+
+    def adopt(self, slice: Slice, seconds: float, outcome: Outcome) -> None:
+        """Go on from a slice of all the groups, which was started by other means."""
+        self.slicer.todo.clear()
+        self.slicer.settle(slice, seconds, outcome)
+
+    def close(self) -> None:
+        while self._flight:
+            self._finish()
+        self.room.close()
+
+    def _pause_for(self, slice: Slice) -> Pause:
+        return self.room.pause_for(slice, self.slicer.held)
+
+    def _finish(self) -> None:
+        slice, pause, piece, began = self._flight.popleft()
+        assert pause
+        outcome = self.room.outcome(slice, pause, piece)
+        self.slicer.settle(slice, self._meter.slice_ended(began), outcome)
+
+    def _between(self, go_on: Callable[[], bool]) -> bool:
+        """Try the proof once no group has ended for the watchdog's time, then ever less often."""
+        idle = self.slicer.idle_seconds
+        if idle < self._watchdog_seconds:
+            self._patience = self._watchdog_seconds
+        elif idle >= self._patience and self._written is not None and not self._flight:
+            self._patience = 2 * idle
+            self._proof = self._proof or self._prove_endless(self._written)
+        if self._proof and not all(go_on() for _ in self._proof):
+            return False
+        self._proof = None
+        return True
+
+    def _prove_endless(self, written: Sequence[Region]) -> Iterator[None]:
+        """Raise `WATCHDOG` if some turns leave both the paused groups and memory as they were.
+
+        It yields whenever the job may give up the device. One group is tried first, since in
+        most loops a counter moves.
+        """
+        layout, done = self.room.layout, self.slicer.done
+        slots = [
+            (self.room.memory, layout.offset_of(start), (stop - start) * layout.slot_bytes)
+            for start, stop in runs_of(self.slicer.occupied)
+        ]
+        yield from self._turns()
+        for regions in ([(*slots[0][:2], layout.slot_bytes)], [*slots, *written]):
+            before = yield from _digest(regions)
+            yield from self._turns()
+            if before != (yield from _digest(regions)) or self.slicer.done != done:
+                return
+        message = "A loop makes no progress."
+        raise Error(Reason.WATCHDOG, message, seconds=self._watchdog_seconds, endless=True)
+
+    def _turns(self) -> Iterator[None]:
+        slicer, rounds = self.slicer, 0
+        slicer.stepping = True
+        while rounds < _CYCLE and slicer.occupied.size:
+            self._start()
+            self._finish()
+            rounds += slicer.round_is_over
+            yield
+        slicer.stepping = False
+
+
+def _digest(regions: Sequence[Region]) -> Generator[None, None, int]:
+    digest, chunk = 0, memoryview(bytearray(_DIGEST_BYTES))
+    for memory, offset, size in regions:
+        for at in range(0, size, _DIGEST_BYTES):
+            memory.read(offset + at, part := chunk[: size - at])
+            digest = zlib.crc32(part, digest)
+            yield
+    return digest
