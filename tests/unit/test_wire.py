@@ -14,7 +14,7 @@ from kernqd.protocol.framing import Failed, GarbageError, Reader, frame
 REPLIES = [
     m.Done(),
     m.Beat(0.5),
-    m.Finished((1, 2), 0.1, 0.2, {0: -4}),
+    m.Finished({1: 2}, 0.1, 0.2, {0: -4}),
     Failed(Reason.WATCHDOG, "x", {"a": 1}),
 ]
 

@@ -129,7 +129,7 @@ class Paused(Message, frozen=True):
 
 
 class Finished(Message, frozen=True):
-    slices: tuple[int, ...]  # how many there were, by `SLICE_BOUNDS`
+    slices: dict[int, int]  # how many there were, by index into `SLICE_BOUNDS`
     longest_slice_seconds: float
     busy_seconds: float
     overruns: dict[int, int]  # by slot, the offset of a write that fell outside it

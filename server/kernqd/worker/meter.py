@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+from collections import defaultdict
 from time import perf_counter
 
 from kernqd.protocol.work import SLICE_BOUNDS
@@ -12,7 +13,7 @@ class Meter:
     """Counts slices by length. One that was queued behind another counts from that one's end."""
 
     def __init__(self) -> None:
-        self.counts = [0] * len(SLICE_BOUNDS)
+        self.counts: defaultdict[int, int] = defaultdict(int)
         self.longest = self.busy = self._last_end = 0.0
 
     def slice_ended(self, began: float, count: int = 1) -> float:

@@ -100,7 +100,7 @@ class Run:
         meter, overruns = self._meter, self._check_guards(self._results)
         for slot, into in self._results.items():
             self._slots[slot].memory.read(0, into)
-        return Finished(tuple(meter.counts), meter.longest, meter.busy, overruns)
+        return Finished(meter.counts, meter.longest, meter.busy, overruns)
 
     def close(self) -> None:
         if self._current:

@@ -140,14 +140,6 @@ class Request(Struct, frozen=True):
     chunked: bool = False
     label: str = ""
 
-    @property
-    def data_sizes(self) -> list[int]:
-        return [sum(map(len, chunks)) for chunks in self.data]
-
-    @property
-    def footprint(self) -> int:
-        return 8 * len(self.order) + len(self.scalars) + sum(self.data_sizes)
-
 
 def malformed(what: str) -> Error:
     return invalid(f"The request is malformed: {what}.")

@@ -7,8 +7,10 @@ evenly between them, so the charges add up to the time that the device was busy.
 
 from __future__ import annotations
 
+import bisect
 import math
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import NamedTuple
 
 _QUANTUM_SLICES = 4
@@ -26,6 +28,8 @@ _ANTICIPATION = 0.005
 
 _HANDOVER = 0.003
 """The most of a turn that is put down to messages and wake-ups, and not charged."""
+
+_CLOCK = attrgetter("clock")
 
 
 @dataclass(eq=False, slots=True)
@@ -46,7 +50,7 @@ class _User:
     weight: float
     clock: float = -math.inf
     job_clock: float = 0.0
-    waiting: list[Ticket] = field(default_factory=list)
+    waiting: list[Ticket] = field(default_factory=list)  # by their clocks
     running: Ticket | None = None
     holds: int = 0
     left: float = -math.inf  # when its last turn ended
@@ -71,6 +75,7 @@ class FairShare:
         self._quantum = _QUANTUM_SLICES * self._slice
         self._users: dict[str, _User] = {}
         self._present: list[_User] = []  # those who run, wait or are expected
+        self._running = 0
         self._floor = 0.0
         self._now = 0.0
         self.busy_seconds = 0.0
@@ -82,7 +87,7 @@ class FairShare:
         if not user.waiting and not user.running:
             self._arrive(user, now)
         ticket.clock = max(ticket.clock, user.job_clock)
-        user.waiting.append(ticket)
+        bisect.insort(user.waiting, ticket, key=_CLOCK)
 
     def leave(self, ticket: Ticket, now: float, used: float = math.inf) -> None:
         """The job's turn has ended, or it no longer waits for one.
@@ -93,6 +98,7 @@ class FairShare:
         user = self._users[ticket.user]
         if user.running is ticket:
             self._refund(user, ticket, now - ticket.since, used)
+            self._running -= 1
             user.running, user.left, ticket.recalled = None, now, None
             user.expected_until = now + min(now - ticket.since, _ANTICIPATION)
         elif ticket in user.waiting:
@@ -115,39 +121,39 @@ class FairShare:
     def advance(self, now: float) -> None:
         """Charge the running jobs up to `now`."""
         elapsed, self._now = now - self._now, now
-        if not (elapsed and self._present):
+        if not elapsed:
             return
-        running = [(user, user.running) for user in self._present if user.running]
-        self.busy_seconds += elapsed * bool(running)
-        for user, ticket in running:
-            share = elapsed / len(running)
-            user.clock += share / user.weight
-            ticket.charged += share
-            ticket.clock += share
-            user.job_clock = min([ticket.clock, *(other.clock for other in user.waiting)])
-        clocks = [user.clock for user in self._present if user.running or user.wants]
-        self._floor = max(self._floor, min(clocks, default=self._floor))
+        floor = math.inf
+        self.busy_seconds += elapsed if self._running else 0.0
+        for user in self._present:
+            if ticket := user.running:
+                share = elapsed / self._running
+                user.clock += share / user.weight
+                ticket.charged += share
+                user.job_clock = ticket.clock = ticket.clock + share
+                if user.waiting:
+                    user.job_clock = min(ticket.clock, user.waiting[0].clock)
+            if user.clock < floor and (ticket or user.wants):
+                floor = user.clock
+        if self._floor < floor < math.inf:
+            self._floor = floor
 
     def decide(self, now: float) -> Decision:
         self.advance(now)
-        self._present = [
-            user
-            for user in self._present
-            if user.running or user.waiting or user.expected_until > now
-        ]
-        recall = [
-            user.running
-            for user in self._present
-            if user.running and user.running.recalled is None and self._must_yield(user, now)
-        ]
+        grant, recall = [], []
+        for user in self._present.copy():
+            if ticket := user.running:
+                if ticket.recalled is None and self._must_yield(user, now):
+                    recall.append(ticket)
+            elif not user.waiting and user.expected_until <= now:
+                self._present.remove(user)
         for ticket in recall:
             ticket.recalled = now
-        grant = []
-        for user in sorted(self._present, key=lambda user: user.clock):
-            if user.wants and not user.running and (chosen := self._admit(user, now)):
-                user.waiting.remove(chosen)
-                user.running, chosen.since, chosen.fresh = chosen, now, False
-                chosen.charged_before = chosen.charged
+        for user in sorted(self._present, key=_CLOCK):
+            if not user.running and user.wants and self._may_start(user, now):
+                user.running = chosen = user.waiting.pop(0)
+                chosen.since, chosen.fresh, chosen.charged_before = now, False, chosen.charged
+                self._running += 1
                 grant.append(chosen)
         return Decision(grant, recall, self._next_look(now))
 
@@ -198,9 +204,8 @@ class FairShare:
                 return True
         return False
 
-    def _admit(self, user: _User, now: float) -> Ticket | None:
-        """Return the job that this user may start now, if any."""
-        ticket = min(user.waiting, key=lambda ticket: ticket.clock)
+    def _may_start(self, user: _User, now: float) -> bool:
+        ticket = user.waiting[0]
         for other in self._present:
             if other is user:
                 continue
@@ -210,14 +215,16 @@ class FairShare:
                 lapsed = rival.recalled is not None and now - rival.recalled > self._quantum
                 # A new job may be short, so it is tried at once, unless its user is ahead.
                 if not lapsed and not (ticket.fresh and lead <= 0):
-                    return None
+                    return False
             elif not other.waiting and other.expected_until > now and lead > self._quantum:
-                return None
-        return ticket
+                return False
+        return True
 
     def _next_look(self, now: float) -> float | None:
-        jobs = sum(len(user.waiting) + bool(user.running) for user in self._present)
-        if jobs < 2 and not any(user.wants for user in self._present):
-            return None
-        expected = [user.expected_until for user in self._present if not user.running]
-        return min([now + self._slice / 2, *(until for until in expected if until > now)])
+        jobs, wanted, look = self._running, False, now + self._slice / 2
+        for user in self._present:
+            if user.waiting:
+                jobs, wanted = jobs + len(user.waiting), wanted or user.wants
+            if not user.running and now < user.expected_until < look:
+                look = user.expected_until
+        return look if wanted or jobs > 1 else None

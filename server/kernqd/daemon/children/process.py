@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -58,17 +59,18 @@ class Pipe:
         self._on_data = on_data
         self._descriptor, self.far_end = os.pipe()
         os.set_blocking(self._descriptor, False)
+        self._poll = select.poll()
+        self._poll.register(self._descriptor, select.POLLIN)
         asyncio.get_running_loop().add_reader(self._descriptor, self.drain)
 
     def drain(self) -> None:
         """Read what is there now. One read empties a pipe, and a flood cannot keep us here."""
-        if self._descriptor < 0:
+        if self._descriptor < 0 or not self._poll.poll(0):  # A failed read costs far more.
             return
-        with contextlib.suppress(BlockingIOError):
-            if data := os.read(self._descriptor, 1 << 16):
-                self._on_data(data)
-            else:
-                self.close()
+        if data := os.read(self._descriptor, 1 << 16):
+            self._on_data(data)
+        else:
+            self.close()
 
     def close(self) -> None:
         if self._descriptor >= 0:

@@ -61,7 +61,8 @@ class Batch:
         self.prepared, self.script = prepared, prepared.script
         self.request, self.window, self.numbering = request, window, numbering
         self.order = request.order
-        self.weight = self.script.footprint + request.footprint
+        self.weight = self.script.footprint + 8 * len(self.order) + len(request.scalars)
+        self.weight += 0 if window else self.script.upload_bytes
         self.worker: Worker
         self.plan: Plan
         self.claim: Claim | None = None

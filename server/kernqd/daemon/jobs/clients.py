@@ -74,7 +74,8 @@ class Client(Holdings):
             self._let_go(job, None)
         elif self.jobs.setdefault(job.id, job) is job:
             job.listeners.add(self._on_event)
-            self._on_event(job)
+            if job.events:
+                self._on_event(job)
             limits.UNRELEASED_JOBS.check(len(self.jobs) - self.user.unfinished_jobs)
 
     def release(self, id: str) -> None:

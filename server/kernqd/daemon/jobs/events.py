@@ -117,6 +117,9 @@ class EventLog:
         self._events: list[tuple[int, Event]] = []
         self._sequence = 0
 
+    def __bool__(self) -> bool:
+        return bool(self._events)
+
     def append(self, event: Event) -> int:
         if isinstance(event, Progress) and self._events:
             last = self._events[-1][1]

@@ -41,8 +41,8 @@ class Meter:
         self._share_seconds += share_seconds
 
     def count_run(self, finished: Finished) -> None:
-        for bound, count in enumerate(finished.slices[: len(self.slices)]):
-            if count > 0:
+        for bound, count in finished.slices.items():
+            if count > 0 and 0 <= bound < len(SLICE_BOUNDS):
                 self.slices[bound] += min(count, 1 << 40)
         self._longest = min(max(self._longest, finished.longest_slice_seconds), self._wall_seconds)
         busy = self._busy_seconds + max(0.0, finished.busy_seconds)

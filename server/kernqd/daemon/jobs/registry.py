@@ -28,7 +28,7 @@ from kernqd.settings import Settings
 Admit = Callable[[int], Awaitable[Batch]]
 """Reads and checks a batch, given the number of its job's steps that came before it."""
 
-_LOG_SECONDS = 0.01
+_LOG_SECONDS = 0.05
 
 log = structlog.get_logger()
 
@@ -42,7 +42,7 @@ class Jobs:
         self.on_end: list[Callable[[Job], None]] = []
         self._settings = settings
         self._runners: dict[Job, Runner] = {}
-        self._unlogged: list[dict[str, object]] = []
+        self._unlogged: list[Job] = []
 
     async def submit(self, id: str, admit: Admit, holdings: Holdings) -> Job:
         """Start a job, or return one that has ended with its refusal. One id runs once."""
@@ -209,22 +209,21 @@ class Jobs:
             return
         for callback in self.on_end:
             callback(job)
-        self._unlogged.append(
-            {
-                "job": job.id,
-                "user": user.name,
-                "result": outcome.reason if isinstance(outcome, Error) else "ok",
-                "device": job.device,
-                "kernel": job.kernel,
-                "seconds": round((job.ended or 0) - job.submitted, 6),
-                "device_seconds": round(job.device_seconds, 6),
-            }
-        )
+        self._unlogged.append(job)
         if len(self._unlogged) == 1:
             asyncio.get_running_loop().call_later(_LOG_SECONDS, self.flush_log)
 
     def flush_log(self) -> None:
         """Lines are written in a row, so that most jobs do not wait for one."""
-        lines, self._unlogged = self._unlogged, []
-        for fields in lines:
-            log.info("job ended", **fields)
+        jobs, self._unlogged = self._unlogged, []
+        for job in jobs:
+            log.info(
+                "job ended",
+                job=job.id,
+                user=job.user.name,
+                result=job.outcome.reason if isinstance(job.outcome, Error) else "ok",
+                device=job.device,
+                kernel=job.kernel,
+                seconds=round((job.ended or 0) - job.submitted, 6),
+                device_seconds=round(job.device_seconds, 6),
+            )

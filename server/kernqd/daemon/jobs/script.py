@@ -94,6 +94,8 @@ class CheckedScript:
             for offset, (slot, array) in zip(offsets, inline.items(), strict=True)
         }
         self.uploads = [array for array in self.inline.values() if array.upload]
+        self._upload_sizes = [array.size for array in self.uploads]
+        self.upload_bytes = sum(self._upload_sizes)
         self.all_inline = len(inline) == len(self.arrays)
         self.warnings: dict[str, None] = {}
         self._script = script
@@ -147,8 +149,8 @@ class CheckedScript:
         order = request.order
         if order and max(order) >= len(self.steps):
             raise malformed("its order names a step that the script does not have")
-        given = request.data_sizes, len(request.scalars)
-        taken = [] if request.window else [array.size for array in self.uploads]
+        given = [sum(map(len, chunks)) for chunks in request.data], len(request.scalars)
+        taken = [] if request.window else self._upload_sizes
         if not request.dry_run and given != (taken, sum(map(self.scalar_bytes.__getitem__, order))):
             raise malformed("its data or its scalars do not fit the script")
         if self.inline_bytes > (most := WINDOW_BYTES if request.window else SCRIPT_INLINE_BYTES):

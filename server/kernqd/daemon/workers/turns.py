@@ -34,6 +34,7 @@ class Turns:
         self._stepping_aside: dict[str, asyncio.Event] = {}
         self._aside_locks: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._timer: asyncio.TimerHandle | None = None
+        self._next_look = math.inf
         self._ticking = False
         self._clock, self._read_at = 0.0, monotonic()
 
@@ -70,7 +71,9 @@ class Turns:
 
     def is_sound(self) -> bool:
         """Run the scheduler, and see that it keeps nobody waiting with nothing to wake it."""
-        self._decide()
+        if self._timer:
+            self._timer.cancel()
+        self._look()
         waiting = {t.user for t in self._contenders if not self._schedule.is_running(t.user)}
         return self._timer is not None or waiting <= self._stepping_aside.keys()
 
@@ -105,12 +108,19 @@ class Turns:
     def _decide(self, now: float | None = None) -> None:
         now = now or self._now()
         grant, recall, again = self._schedule.decide(now)
-        if self._timer:
-            self._timer.cancel()
-            self._timer = None
-        if again is not None:
-            self._timer = asyncio.get_running_loop().call_later(again - now, self._decide)
+        # A timer that is due sooner is left alone: an early look does no harm, and costs less.
+        if again is not None and again < self._next_look:
+            if self._timer:
+                self._timer.cancel()
+            self._timer = asyncio.get_running_loop().call_later(again - now, self._look)
+            self._next_look = again
         # Last, since a contender may call back.
-        news = [self._contenders[ticket].on_recalled for ticket in recall]
-        for tell in news + [self._contenders[ticket].on_granted for ticket in grant]:
+        news = [self._contenders[ticket].on_recalled for ticket in recall] if recall else []
+        for ticket in grant:
+            news.append(self._contenders[ticket].on_granted)
+        for tell in news:
             tell()
+
+    def _look(self) -> None:
+        self._timer, self._next_look = None, math.inf
+        self._decide()
