@@ -5,13 +5,13 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from kernq._arguments import Directed, SomeRows, as_array, is_array_like
 from kernq._memory import DeviceArray
 from kernq.errors import Error, invalid
+from kernq.session.delivery import JobArray
 from kernq.session.host import COMMON_DTYPES, HostArray, HostRows, overlap, overlaps_itself
 from kernq.wire.protocol import LAYOUT_KINDS
 
@@ -22,20 +22,13 @@ _BOTH_WRITTEN = (
 
 
 @dataclass(eq=False, slots=True)
-class PlacedArray:
+class PlacedArray(JobArray):
     """One of the caller's arrays, with a place of its own on the device."""
 
-    number: int
-    name: str
     host: HostArray
-    writable: bool  # If it is not, and comes back, that is only to see that it has not changed.
-    upload: bool
-    step: int  # the last that names it
-    download: bool = False
+    number: int = 0
+    step: int = 0  # the last that names it
     cleared: bool = False  # Some step starts it afresh.
-    on_host: bool = False
-    tiled: bool = False
-    halo: int = 0
 
 
 class Arrays:
@@ -70,6 +63,8 @@ class Arrays:
 
     def to_clear(self) -> tuple[int, ...]:
         """Number those that the current step has as `Out`, and an earlier one has used."""
+        if not self._to_clear:
+            return ()
         for array in self._to_clear:
             array.cleared = True
         return tuple([array.number for array in self._to_clear])
@@ -124,20 +119,22 @@ class Arrays:
         placed.download |= fetched
         return placed
 
-    def place_new_row(self, row: np.ndarray[Any, Any], name: str) -> int | None:
+    def place_new_row(self, row: object, name: str) -> int | None:
         """Do quickly what `place` does for a plain array that is sent, written back and new."""
-        if not (row.flags.carray and row.dtype in COMMON_DTYPES):
+        if not (type(row) is np.ndarray and row.flags.carray and row.dtype in COMMON_DTYPES):
             return None
         host = HostArray(row, name)
         if (key := host.identity) in self._places:
             return None
-        placed = PlacedArray(len(self.all), name, host, True, True, self._step, True)
-        self.all.append(placed)
+        placed = self._add(name, host, True, True)
+        placed.download = True
         self._places[key], self._written_now[key] = placed, (placed, name)
         return placed.number
 
     def finish(self, several_steps: bool) -> list[PlacedArray]:
         """Check the arrays against each other, and return them."""
+        if len(self.all) < 2:
+            return self.all
         current = {*(self._places | self._replacements).values()}
         for array in self.all:
             array.download &= array.tiled or array.on_host or array in current
@@ -145,16 +142,19 @@ class Arrays:
         return self.all
 
     def _add(self, name: str, host: HostArray, writable: bool, upload: bool) -> PlacedArray:
-        self.all.append(PlacedArray(len(self.all), name, host, writable, upload, self._step))
-        return self.all[-1]
+        placed = PlacedArray(name, host, writable, upload)
+        placed.number, placed.step = len(self.all), self._step
+        self.all.append(placed)
+        return placed
 
     def _check_overlaps(self, several_steps: bool, current: set[PlacedArray]) -> None:
-        if len(self.all) < 2 or not any(array.download for array in self.all):
+        if not any(array.download for array in self.all):
             return
         live = [a for a in self.all if a.host.size and (a.tiled or a in current)]
-        spans = sorted((*array.host.extent, array.number) for array in live)
-        if all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
+        ends = list(itertools.chain.from_iterable(sorted([array.host.extent for array in live])))
+        if ends == sorted(ends):
             return
+        spans = sorted((*array.host.extent, array.number) for array in live)
         reaching: list[tuple[int, PlacedArray]] = []
         for low, high, index in spans:
             array = self.all[index]

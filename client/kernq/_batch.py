@@ -83,21 +83,19 @@ class Batch:
         """Fill in the request. The caller sends it, or closes its delivery."""
         session = self._session
         arrays = self.arrays.finish(several_steps=len(self.calls) > 1)
-        cargo = load(arrays, session, self.client_id, request.detach)
-        delivery = cargo.delivery
+        delivery, forms, places = load(arrays, session, self.client_id, request.detach)
         try:
-            request.script = script = encode(tuple(self._forms), cargo.forms, cargo.places)
+            request.script = script = encode(tuple(self._forms), forms, places)
+            size = len(script) + delivery.enclose(request)
             if self.calls:
                 order, scalars = zip(*self.calls, strict=True)
                 request.order.extend(order)
                 request.scalars = packed = b"".join(scalars)
-                size = len(script) + len(packed) + 3 * len(order)
-                check_request_size(size + cargo.size, "The list of steps")
-            delivery.enclose(request)
+                check_request_size(size + len(packed) + 3 * len(order), "The list of steps")
         except BaseException:
             delivery.close(quiet=True)
             raise
-        return SentBatch(request, delivery, self._keep_alive, len(script) + cargo.size)
+        return SentBatch(request, delivery, self._keep_alive, size)
 
     def _append(self, form: Form, scalars: bytes) -> int:
         index = self._forms.setdefault(form, len(self._forms))
@@ -106,7 +104,7 @@ class Batch:
 
     def _launch(self, step: Launch, key: object) -> tuple[int, Packer] | None:
         kernel = step.kernel._for(step, self._session)
-        template, scalars = template_for(step, kernel)
+        template, scalars = template_for(step, kernel, key if kernel is step.kernel else None)
         for value in step.arguments:
             if isinstance(value, DeviceArray):
                 self._buffer(value)
@@ -166,9 +164,9 @@ class Batch:
 
     def _table(self, value: Any, name: str, subject: str) -> Table:
         directed, place_new = isinstance(value, Directed), self.arrays.place_new_row
+        plain = self._takes_arrays and not directed
         rows: list[Memory] = []
         for number, row in enumerate(value.array if directed else value):
-            plain = type(row) is np.ndarray and self._takes_arrays and not directed
             if plain and (placed := place_new(row, f"{name}[{number}]")) is not None:
                 rows.append(placed)
                 continue

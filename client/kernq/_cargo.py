@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import numpy as np
 
@@ -23,20 +22,21 @@ _WORTH_A_WINDOW = 1 << 15
 _WORTH_A_CALL = 3 << 20  # In one of its own, the network and the device work at the same time.
 
 
-class Cargo(NamedTuple):
-    delivery: Delivery
-    forms: tuple[ArrayForm, ...]
-    places: tuple[Place, ...]
-    size: int  # of the inline arrays that are in no window
-
-
-def load(placed: Sequence[PlacedArray], session: Session, client_id: str, detach: bool) -> Cargo:
-    many = len(placed) > _MANY_ARRAYS and not detach
-    most = min(device.max_allocation for device in session.link.welcome.devices) if many else 0
-    arrays, places = _pack(placed, min(most, _PACK_BYTES))
+def load(
+    placed: Sequence[PlacedArray], session: Session, client_id: str, detach: bool
+) -> tuple[Delivery, tuple[ArrayForm, ...], tuple[Place, ...]]:
+    arrays: Sequence[JobArray] = placed
+    places: Sequence[Place] = range(len(placed))
+    if len(placed) > _MANY_ARRAYS and not detach:
+        most = min(device.max_allocation for device in session.link.welcome.devices)
+        arrays, places = _pack(placed, min(most, _PACK_BYTES))
+    may_inline, small_bytes = not detach, 0
+    for array in arrays:
+        may_inline &= not array.tiled
+        small_bytes += array.host.size if array.host.size <= WINDOW_BYTES else 0
     window, room = None, -1
-    if not (detach or any(array.tiled for array in placed)):
-        if sum(a.host.size for a in arrays if a.host.size <= WINDOW_BYTES) >= _WORTH_A_WINDOW:
+    if may_inline:
+        if small_bytes >= _WORTH_A_WINDOW:
             window = session.mover.windows.borrow(client_id)
         room = WINDOW_BYTES if window else _WORTH_A_CALL
     forms, size = [], 0
@@ -54,10 +54,9 @@ def load(placed: Sequence[PlacedArray], session: Session, client_id: str, detach
             )
         forms.append(form)
     delivery = Delivery(session.mover, arrays, window, detach)
-    if any(array.download for array in placed):
-        both = [a for a in placed if a.upload and a.download and a.writable and not a.tiled]
-        delivery.updates = Updates(session.updates, [(a.name, a.host) for a in both])
-    return Cargo(delivery, tuple(forms), tuple(places), 0 if window else size)
+    both = [a for a in placed if a.upload and a.download and a.writable and not a.tiled]
+    delivery.updates = Updates(session.updates, both)
+    return delivery, tuple(forms), tuple(places)
 
 
 def _pack(placed: Sequence[PlacedArray], most: int) -> tuple[list[JobArray], list[Place]]:
@@ -66,32 +65,16 @@ def _pack(placed: Sequence[PlacedArray], most: int) -> tuple[list[JobArray], lis
     places: list[Place] = []
     packs: dict[tuple[bool, bool], tuple[int, Pack]] = {}
     small = min(most // 2 - 256, _SMALL_BYTES)
+    nearly_full = most - room_for(small)
     for a in placed:
         host = a.host
-        if (
-            not 0 < host.size <= small
-            or a.tiled
-            or a.cleared
-            or a.on_host
-            or a.download > a.writable
-        ):
+        alone = a.tiled or a.cleared or a.on_host or a.download > a.writable
+        if alone or not 0 < host.size <= small:
             places.append(len(arrays))
-            arrays.append(
-                JobArray(
-                    a.name,
-                    host,
-                    a.writable,
-                    a.upload,
-                    a.download,
-                    False,
-                    a.on_host,
-                    a.tiled,
-                    a.halo,
-                )
-            )
+            arrays.append(a)
             continue
         index, pack = packs.get((a.upload, a.download)) or (0, None)
-        if not pack or pack.size + room_for(host.size) > most:
+        if not pack or pack.size > nearly_full:
             index, pack = packs[a.upload, a.download] = (len(arrays), Pack(blank=not a.upload))
             arrays.append(JobArray(f"{a.name} and others", pack, True, True, a.download))
         places.append((index, pack.add(a.name, host), host.dtype, host.array.shape))

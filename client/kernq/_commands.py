@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 from kernq._batch import Batch
-from kernq._job import interrupted
+from kernq._job import Interruptible, interrupted
 from kernq._records import Report
 from kernq._templates import Packer
 from kernq.errors import Error
@@ -63,7 +62,7 @@ class Commands:
         self.room = _FIRST_COMMANDS
         if not follower:
             return True
-        with self._interruptible(follower):
+        with Interruptible(follower):
             done = follower.wait_for_batch(needed - 1)
         follower.warn()
         return done
@@ -98,7 +97,7 @@ class Commands:
                 local_size=(),
                 notes=[],
             )
-        with self._interruptible(follower):
+        with Interruptible(follower):
             follower.wait_for_batch(follower.sent)
         outcome = follower.outcome
         if isinstance(outcome, Error) and follower.so_far and follower.done >= needed:
@@ -146,7 +145,7 @@ class Commands:
                 follower = self.follower
                 assert follower is not None
                 oldest = follower.done
-            with self._interruptible(follower):
+            with Interruptible(follower):
                 follower.wait_for_batch(min(oldest, follower.sent - 1))
 
     def _break_off(self) -> None:
@@ -210,12 +209,3 @@ class Commands:
             for resource in self._resources:
                 running = {f: n for f, n in resource.sent.items() if f.outcome is None}
                 resource.sent = running | {follower: follower.sent - 1}
-
-    @contextlib.contextmanager
-    def _interruptible(self, follower: JobFollower) -> Iterator[None]:
-        check_not_forked()
-        try:
-            yield
-        except BaseException:
-            follower.abandon(interrupted())
-            raise

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import math
 import os
@@ -119,10 +118,9 @@ class Job:
         """Yield all the events since submission, as they come. The last is finished or failed."""
         follower, seen = self._follower, 0
         while True:
-            with self._interruptible(), follower.lock:
-                while len(follower.events) == seen:
-                    follower.changed.wait()
-                news = follower.events[seen:]
+            with self._interruptible():
+                follower.wait_until(lambda: len(follower.events) > seen)  # noqa: B023
+            news = follower.events[seen:]
             seen += len(news)
             yield from news
             if news[-1].kind in ("finished", "failed"):
@@ -185,10 +183,10 @@ class Job:
             follower.wait_until(settled)
             if needs_upload and not follower.uploaded and not self.done():
                 follower.delivery.snapshot()
-                with follower.lock:  # The upload may have begun meanwhile.
-                    follower.changed.wait_for(
-                        lambda: follower.uploaded or not follower.uploading or self.done()
-                    )
+                # The upload may have begun meanwhile.
+                follower.wait_until(
+                    lambda: follower.uploaded or not follower.uploading or self.done()
+                )
         except BaseException:
             follower.abandon(interrupted())
             raise
@@ -197,20 +195,25 @@ class Job:
 
     def _await_first_event(self) -> None:
         follower = self._follower
-        with follower.lock:
-            follower.changed.wait_for(lambda: follower.events)
+        follower.wait_until(lambda: follower.events)
         if isinstance(error := follower.outcome, Error) and error.details.get("missing") == "job":
             raise error
 
-    @contextlib.contextmanager
-    def _interruptible(self) -> Iterator[None]:
-        check_not_forked()
-        try:
-            yield
-        except BaseException:
-            if not self._follower.detached:
-                self._follower.abandon(interrupted())
-            raise
+    def _interruptible(self) -> Interruptible:
+        return Interruptible(None if self._follower.detached else self._follower)
+
+
+class Interruptible:
+    """Cancels a job if the wait for it is broken off, as by Ctrl-C."""
+
+    def __init__(self, follower: JobFollower | None) -> None:
+        self._follower = follower
+
+    __enter__ = staticmethod(check_not_forked)
+
+    def __exit__(self, kind: object, raised: object, traceback: object) -> None:
+        if kind and self._follower:
+            self._follower.abandon(interrupted())
 
 
 def interrupted() -> Error:

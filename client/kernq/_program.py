@@ -43,6 +43,7 @@ GEOMETRY_WORDS = frozenset(
     }
 )
 _PASSING = ("unknown", "value", "global", "local")
+_NO_OFFSET: tuple[int, ...] = ()
 _FIXED = frozenset({int, float, Buffer})  # Most arguments are, and need no second look.
 
 
@@ -200,6 +201,7 @@ class Kernel:
         """It is a template, or a Python function whose types come from each launch."""
         self._program_id, self._resource = program._request.program_id, program._resource
         self._by_value = {n for n, each in enumerate(parameters) if each.passing == "value"}
+        self._launchable = not (described.unsupported or self.generic)
         self._key = f"{self._program_id}/{self.name}"
 
     def dtype(self, parameter: str | int) -> np.dtype[Any]:
@@ -234,8 +236,10 @@ class Kernel:
         the first global id. CUDA's `grid`, `block` and `shared_bytes` may be given instead of the
         sizes. Other keywords are arguments, by parameter name.
         """
-        self._check_launchable()
-        grid = block = shared = offset = None
+        if not self._launchable:
+            self._check_launchable()
+        grid = block = None
+        shared_bytes, first_id = 0, _NO_OFFSET
         if named:
             names = [parameter.name for parameter in self.parameters]
             grid, block, shared, offset = (
@@ -245,12 +249,14 @@ class Kernel:
             if named:
                 check_keywords(self.name, names, named)
                 args = in_order(self.name, names, args, named)
-        shared_bytes = 0
-        if shared is not None:
-            shared_bytes = sum(sizes(shared, "shared_bytes", Reason.INVALID_LAUNCH))
+            if shared is not None:
+                shared_bytes = sum(sizes(shared, "shared_bytes", Reason.INVALID_LAUNCH))
+            if offset is not None:
+                first_id = sizes(offset, "global_offset", Reason.INVALID_LAUNCH)
         whole_range, group = geometry(global_size, local_size, grid, block)
-        first_id = () if offset is None else sizes(offset, "global_offset", Reason.INVALID_LAUNCH)
-        args = self._captured(args)
+        if not _FIXED.issuperset(map(type, args)):
+            check_values(self.name, self.parameters, args)
+            args = tuple([captured(value, n in self._by_value) for n, value in enumerate(args)])
         return Launch(
             self, args, whole_range, group, shared_bytes, bool(split), bool(checked), first_id
         )
@@ -320,12 +326,6 @@ class Kernel:
                 f"Kernel {self.name!r} is generic. "
                 f"Name an instance, such as program['{self.name}<float>']."
             )
-
-    def _captured(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        if _FIXED.issuperset(map(type, args)):
-            return args
-        check_values(self.name, self.parameters, args)
-        return tuple([captured(value, n in self._by_value) for n, value in enumerate(args)])
 
     def _for(self, step: Launch, session: Session) -> Kernel:
         """Return the kernel that really runs this step."""

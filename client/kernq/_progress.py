@@ -62,11 +62,9 @@ def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) ->
         task, seen = bar.add_task(label, total=1.0, note=""), 0
         while True:
             left = deadline - time.monotonic()
-            with follower.lock:
-                ended = follower.changed.wait_for(
-                    lambda: follower.outcome, min(left, _FRAME_SECONDS)
-                )
-                news, seen = follower.events[seen:], len(follower.events)
+            ended = follower.wait_until(lambda: follower.outcome, min(left, _FRAME_SECONDS))
+            news = follower.events[seen:]
+            seen += len(news)
             for event in news:
                 show(bar, task, event)
                 if event.kind == "warning":

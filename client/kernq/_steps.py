@@ -18,6 +18,8 @@ from kernq.session.pipeline import Resource
 from kernq.session.session import Session
 from kernq.v1 import program_pb2
 
+_INVALID_LAUNCH = Reason.INVALID_LAUNCH
+
 
 class Runnable(Protocol):
     """A `Kernel`, as steps and batches see it."""
@@ -41,7 +43,7 @@ class LaunchPart(NamedTuple):
     local_size: tuple[int, ...]  # for which the launch was cut
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(slots=True, eq=False, repr=False)  # Freezing it would double the cost of a step.
 class Launch:
     """One launch of a kernel, made by `Kernel.step`."""
 
@@ -118,13 +120,14 @@ def geometry(
     global_size: Size | None, local_size: Size | None, grid: Size | None, block: Size | None
 ) -> tuple[tuple[int, ...], tuple[int, ...]]:
     """Return the global and local sizes, from either way of giving them."""
-    reason = Reason.INVALID_LAUNCH
+    reason = _INVALID_LAUNCH
     if (global_size is None) == (grid is None):
         raise Error(reason, "Give either global_size, in work-items, or grid and block.")
-    if local_size is not None and block is not None:
-        raise Error(reason, "local_size and block are two names for one thing. Give one.")
-    group = block if local_size is None else local_size
-    local = () if group is None else sizes(group, "local_size", reason)
+    if block is not None:
+        if local_size is not None:
+            raise Error(reason, "local_size and block are two names for one thing. Give one.")
+        local_size = block
+    local = () if local_size is None else sizes(local_size, "local_size", reason)
     if global_size is not None:
         return sizes(global_size, "global_size", reason), local
     if not local or grid is None:

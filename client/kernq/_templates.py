@@ -42,17 +42,27 @@ class Template:
 
 
 def key_of(step: Launch, kernel_key: str) -> tuple[object, ...]:
-    kinds = [a._region if isinstance(a, DeviceArray) else type(a) for a in step.arguments]
-    shape = step.global_size, step.local_size, step.global_offset, step.shared_bytes
-    return (kernel_key, shape, step.split, step.checked, step._part, *kinds)
+    return (
+        kernel_key,
+        step.global_size,
+        step.local_size,
+        step.global_offset,
+        step.shared_bytes,
+        step.split,
+        step.checked,
+        step._part,
+        *[a._region if isinstance(a, DeviceArray) else type(a) for a in step.arguments],
+    )
 
 
-def template_for(step: Launch, kernel: Runnable) -> tuple[Template, bytes]:
+def template_for(step: Launch, kernel: Runnable, key: object = None) -> tuple[Template, bytes]:
     """Return the launch's template and its scalars. `kernel` is the one that really runs."""
-    key = key_of(step, kernel._key)
+    key = key or key_of(step, kernel._key)
     if template := _templates.get(key):
-        with contextlib.suppress(*MISFIT):
+        try:
             return template, template.pack(step.arguments)
+        except MISFIT:
+            pass
     template, usual = _make(step, kernel)
     if usual:
         if len(_templates) >= _MAX_TEMPLATES:

@@ -71,16 +71,20 @@ class Delivery:
         """Some input is sent whole, and only when the daemon asks for it."""
         return any(a.upload and not (a.inline or a.tiled) for a in self._arrays)
 
-    def enclose(self, request: job_pb2.JobRequest) -> None:
-        """Add the inline inputs to the request, or to its window."""
+    def enclose(self, request: job_pb2.JobRequest) -> int:
+        """Add the inline inputs to the request or its window. Count the bytes in messages."""
         request.chunked = True
-        inline = {index: array for index, array in enumerate(self._arrays) if array.inline}
         if not (window := self._window):
-            for host in (array.host for array in inline.values() if array.upload):
-                if large := host.size > LARGE_INLINE_BYTES:
-                    self.chunks += wrap_all(ClientMessage, host.view(0, host.size))
-                request.data.append(b"" if large else host.get(0, host.size))
-            return
+            size = 0
+            for array in self._arrays:
+                size += array.host.size if array.inline else 0
+                if array.inline and array.upload:
+                    data = array.host.view(0, array.host.size)
+                    if large := len(data) > LARGE_INLINE_BYTES:
+                        self.chunks += wrap_all(ClientMessage, data)
+                    request.data.append(b"" if large else bytes(data))
+            return size
+        inline = {index: array for index, array in enumerate(self._arrays) if array.inline}
         request.window = window.number
         offsets = inline_offsets(array.host.size for array in inline.values())
         for (index, array), start in zip(inline.items(), offsets, strict=False):
@@ -89,6 +93,7 @@ class Delivery:
                 copy_bytes(place, array.host.view(0, len(place)))
             if array.download:
                 self._results[index] = [place]
+        return 0
 
     def receive(self, inline: Mapping[int, bytes], chunks: deque[memoryview]) -> None:
         """Keep the chunks that have come ahead of the event that has these `inline` results."""
@@ -119,17 +124,20 @@ class Delivery:
         self, client_id: str, inline: Mapping[int, bytes], parts: Sequence[job_pb2.Part] = ()
     ) -> None:
         """Take the results. Read-only arrays go first: if one has changed, nothing is written."""
-        results = {index: [inline[index]] for index in inline} | self._results
-        self._results = {}
+        results, self._results = self._results, {}
+        for index in inline:
+            if index not in results:
+                results[index] = [inline[index]]
         for writable in (False, True):
             if parts:
                 wanted = [part for part in parts if self._arrays[part.array].writable == writable]
                 self.download(client_id, wanted)
             for index, chunks in results.items():
-                offset = 0
-                for chunk in chunks if self._arrays[index].writable == writable else ():
-                    self._take(index, offset, chunk)
-                    offset += len(chunk)
+                if self._arrays[index].writable == writable:
+                    offset = 0
+                    for chunk in chunks:
+                        self._take(index, offset, chunk)
+                        offset += len(chunk)
 
     def stored(
         self, client_id: str, finished: job_pb2.JobEvent.Finished
@@ -159,11 +167,13 @@ class Delivery:
 
     def doubts(self) -> list[str]:
         """What the client itself has noticed that may make the results wrong."""
-        lost = self.updates.overwritten[:1] if self.updates else []
-        packs = [array.host for array in self._arrays if isinstance(array.host, Pack)]
-        return [_LOST_UPDATE.format(name) for name in lost] + [
-            _OVERRUN.format(pack.overrun) for pack in packs if pack.overrun
-        ]
+        doubts = []
+        if self.updates and self.updates.overwritten:
+            doubts.append(_LOST_UPDATE.format(self.updates.overwritten[0]))
+        for array in self._arrays:
+            if isinstance(array.host, Pack) and array.host.overrun:
+                doubts.append(_OVERRUN.format(array.host.overrun))
+        return doubts
 
     def with_written(self, error: Error) -> Error:
         """Have the error say which results had been written by then."""

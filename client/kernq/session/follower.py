@@ -13,6 +13,7 @@ import warnings
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any
 
 from kernq._records import Event, Report
@@ -25,6 +26,7 @@ from kernq.wire.protocol import decode_error
 
 _LAST = ("finished", "failed")
 _REASON_SECONDS = 2.0
+_MAIN_THREAD = threading.main_thread().ident
 _FINISHED, _STARTED = Event("finished", 1.0), Event("started")
 
 
@@ -47,9 +49,7 @@ class JobFollower:
         self.id, self.delivery = id, first.delivery
         self.own = first.request is not None
         self.detached = first.request is None or first.request.detach
-        # The lock is taken directly, since Ctrl-C within a condition's `with` can leave it held.
         self.lock = threading.Lock()
-        self.changed = threading.Condition(self.lock)
         self.raised = False
         """Its error has reached the caller."""
         self.events: list[Event] = []
@@ -61,6 +61,7 @@ class JobFollower:
         self.so_far: job_pb2.Report | None = None
         """The daemon's report on those that are."""
         self._link = link
+        self._waiters: dict[threading.Lock, Callable[[], object]] = {}
         self._doubts: dict[str, bool] = {}  # each with whether the caller has been warned
         self._sequence = 0
         self._fraction = 0.0
@@ -86,25 +87,25 @@ class JobFollower:
         self.wait_until(lambda: self.done > number or self.outcome is not None)
         return self.done > number
 
-    def wait_until(self, condition: Callable[[], bool], timeout: float | None = None) -> None:
-        def block() -> bool:
+    def wait_until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Tell whether it came true in time. It is asked, under the lock, after each change."""
+        bell = threading.Lock()
+        bell.acquire()
+        try:
             with self.lock:
-                return self.changed.wait_for(condition, timeout)
-
-        def look() -> bool:
-            select.select((), (), (), 0)  # It lets the link's thread run.
-            with self.lock:
-                return condition()
-
-        # Threads that polled together would only take the interpreter from each other.
-        if timeout is None and threading.current_thread() is threading.main_thread():
-            self._link.poller.wait(look, block)
-        else:
-            block()
+                if condition():
+                    return True
+                self._waiters[bell] = condition
+            # Threads that polled together would only take the interpreter from each other.
+            if timeout is None and threading.get_ident() == _MAIN_THREAD:
+                return self._link.poller.wait(partial(_has_rung, bell), bell.acquire)
+            return bell.acquire(timeout=-1 if timeout is None else max(timeout, 0))
+        finally:
+            self._waiters.pop(bell, None)
 
     def warn(self) -> None:
         """Raise a Python warning, once, for each thing that casts doubt on the results."""
-        for doubt, warned in list(self._doubts.items()):
+        for doubt, warned in self._doubts.copy().items():
             if not warned:
                 self._doubts[doubt] = True
                 warnings.warn(doubt, DoubtfulResultWarning, stacklevel=_callers_level())
@@ -136,6 +137,10 @@ class JobFollower:
         return future
 
     def report(self, report: job_pb2.Report, arrays: dict[str, Any] | None = None) -> Report:
+        """Make the caller's report, and note what to warn of."""
+        doubts = self.delivery.doubts()
+        if doubts or report.warnings:
+            self._doubt([*report.warnings, *doubts])
         return Report(
             device=report.device,
             slices=report.slices,
@@ -143,7 +148,7 @@ class JobFollower:
             device_seconds=report.device_seconds,
             queue_seconds=report.queue_seconds,
             local_size=tuple(report.local_size[:]),
-            notes=report.notes[:] + self.delivery.doubts(),
+            notes=report.notes[:] + doubts,
             output=self._output(),
             arrays=arrays or {},
         )
@@ -220,7 +225,7 @@ class JobFollower:
         self._link.send(ClientMessage(moved=[Moved(job_id=self.id, sequence=event.sequence)]))
         with self.lock:
             self.uploaded = True
-            self.changed.notify_all()
+            self._changed()
 
     def _complete(self, done: job_pb2.JobEvent.Done) -> None:
         batch = self.batches[0]
@@ -231,7 +236,7 @@ class JobFollower:
             if self.outcome is None:
                 self.batches.popleft()
                 self.done, self.so_far = self.done + 1, done.report
-                self.changed.notify_all()
+                self._changed()
 
     def _finish(self, finished: job_pb2.JobEvent.Finished) -> None:
         arrays, delivery = {}, self.batches[0].delivery
@@ -239,7 +244,6 @@ class JobFollower:
             arrays = delivery.stored(self._link.client_id, finished)
         elif self.own:
             delivery.finish(self._link.client_id, finished.arrays, finished.parts)
-        self._doubt([*finished.report.warnings, *delivery.doubts()])
         self._end(self.report(finished.report, arrays))
 
     def _doubt(self, doubts: Iterable[str]) -> None:
@@ -257,13 +261,17 @@ class JobFollower:
         except Error as error:
             # A job that fails takes its buffers with it, and the reason is on its way.
             if error.reason in (Reason.NOT_FOUND, Reason.BUFFER_LOST) and not self._last_seen:
-                with self.lock:
-                    self.changed.wait_for(lambda: self.outcome, _REASON_SECONDS)
+                self.wait_until(lambda: self.outcome, _REASON_SECONDS)
             self.abandon(error)
         except Exception as cause:
             failure = Error(Reason.INTERNAL, f"The job's arrays could not be moved: {cause!r}")
             failure.__cause__ = cause
             self.abandon(failure)
+
+    def _changed(self) -> None:
+        for bell, condition in self._waiters.copy().items():
+            if condition() and self._waiters.pop(bell, None):
+                bell.release()
 
     def _output(self) -> str:
         return "".join([event.text for event in self.events if event.kind == "output"])
@@ -273,7 +281,7 @@ class JobFollower:
             # A queue may wait any number of times, so news that is no news is not kept.
             if self.outcome is None and not (self.done and event.kind in ("waiting", "progress")):
                 self.events.append(event)
-                self.changed.notify_all()
+                self._changed()
 
     def _end(self, outcome: Report | Error) -> None:
         last = _FINISHED
@@ -293,10 +301,15 @@ class JobFollower:
             if last is _FINISHED:
                 self.done = self.sent
             self.events.append(last)
-            self.changed.notify_all()
+            self._changed()
         for future in self._futures:
             future.set_result(None)
         del spent  # Finalisers may run now, and must not do so under the lock.
+
+
+def _has_rung(bell: threading.Lock) -> bool:
+    select.select((), (), (), 0)  # It lets the link's thread run.
+    return bell.acquire(blocking=False)
 
 
 def _callers_level() -> int:

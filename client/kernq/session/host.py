@@ -20,6 +20,7 @@ Data = bytes | memoryview
 
 _OVERLAP_EFFORT = 100_000
 _LONG_COPY = 1 << 18
+_first_byte = ctypes.c_char.from_buffer
 COMMON_DTYPES = frozenset(np.dtype(f"<{code}") for code in "?bBhHiIqQefdFD")
 
 
@@ -42,37 +43,31 @@ def describe(into: Layout, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None
 class HostArray:
     """Nothing is copied whole, so a memory-mapped file may be larger than memory."""
 
-    __slots__ = ("_bytes", "_extent", "array", "dtype", "size")
+    __slots__ = ("_bytes", "array", "dtype", "extent", "size")
 
     def __init__(self, array: Array, subject: str) -> None:
         self.array, self.size = array, array.nbytes
         self.dtype = dtype = array.dtype
-        self._extent: tuple[int, int] | None = None
         self._bytes: memoryview | None = None  # its own, if they are laid out as they travel
         if dtype in COMMON_DTYPES:
             if array.flags.c_contiguous and self.size:
                 self._bytes = array.data.cast("B")
-            return
-        self.dtype, base = wire_dtype(dtype, subject), array.base
-        # In a view of some fields, what looks like padding is the other fields.
-        some_fields = isinstance(base, np.ndarray) and base.dtype.fields and base.dtype != dtype
-        if array.flags.c_contiguous and dtype == self.dtype and not (dtype.fields and some_fields):
-            self._bytes = array.reshape(-1).view(np.uint8).data
+        else:
+            self.dtype, base = wire_dtype(dtype, subject), array.base
+            # In a view of some fields, what looks like padding is the other fields.
+            of_other = isinstance(base, np.ndarray) and base.dtype.fields and base.dtype != dtype
+            if array.flags.c_contiguous and dtype == self.dtype and not (dtype.fields and of_other):
+                self._bytes = array.reshape(-1).view(np.uint8).data
+        if (own := self._bytes) and not own.readonly:  # This way is four times as quick.
+            low = ctypes.addressof(_first_byte(own))
+            self.extent = (low, low + self.size)
+            """The addresses between which all of its bytes lie."""
+        else:
+            self.extent = _extent(array)
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.array.shape
-
-    @property
-    def extent(self) -> tuple[int, int]:
-        """The addresses between which all of its bytes lie."""
-        if self._extent is None:
-            if (own := self._bytes) and not own.readonly:  # This way is four times as quick.
-                low = ctypes.addressof(ctypes.c_char.from_buffer(own))
-                self._extent = (low, low + self.size)
-            else:
-                self._extent = _extent(self.array)
-        return self._extent
 
     @property
     def identity(self) -> object:
@@ -88,8 +83,11 @@ class HostArray:
         return self.view(offset, size).tobytes()
 
     def put(self, offset: int, data: Data) -> None:
-        if self._bytes:
-            copy_bytes(self._bytes[offset : offset + len(data)], data)
+        if own := self._bytes:
+            if len(data) < _LONG_COPY:
+                own[offset : offset + len(data)] = data
+            else:
+                copy_bytes(own[offset : offset + len(data)], data)
             return
         first, items = self._items(offset, len(data), fetch=self._splits(offset, len(data)))
         skip = offset - first * self.dtype.itemsize
@@ -136,7 +134,7 @@ class HostRows(HostArray):
     def __init__(self, rows: Array, subject: str, first: int, total: int) -> None:
         super().__init__(rows, subject)
         row = math.prod(rows.shape[1:]) * rows.itemsize
-        self._origin, self._total, self._extent = first * row, total, _extent(rows)
+        self._origin, self._total = first * row, total
         self.size = total * row
 
     @property

@@ -50,8 +50,8 @@ class Pack:
         self.members.append(member)
         self._names.append(name)
         self._starts.append(start)
-        self.size += room_for(member.size)
-        self._gaps.append(pattern(self._salt + start, self.size - start - member.size))
+        self.size = start + (room := room_for(member.size))
+        self._gaps.append(pattern(self._salt + start, room - member.size))
         return start
 
     def snapshot(self) -> HostArray:

@@ -13,7 +13,7 @@ from kernq.session.config import Target
 from kernq.session.link import Link
 from kernq.session.pipeline import Sender
 from kernq.session.transfer import Mover
-from kernq.session.updates import Updates
+from kernq.session.updates import Extent, Updates
 
 _numbers = itertools.count()
 
@@ -41,7 +41,7 @@ class Session:
         self.link = Link(target, device, shared_memory, worker)
         self.mover = Mover(self.link, shared_memory)
         self.sender = Sender()
-        self.updates: set[Updates] = set()
+        self.updates: dict[Updates, Extent] = {}
         self.close = weakref.finalize(self, _close, self.link, self.sender, on_close)
         self.address, self.device, self.key = target.address, device, os.urandom(8)
         sessions[self.key] = self
