@@ -62,6 +62,8 @@ class Device:
     trouble: str
     """Why it takes no jobs just now. Empty if it is healthy."""
     memory_held: int
+    memory_swapped: int = 0
+    """Bytes of idle buffers that have moved from it to host memory."""
     jobs: int
     busy_seconds: float
 
@@ -121,6 +123,7 @@ class Usage:
     device_seconds: float
     unfinished_jobs: int
     device_memory: int
+    swap_memory: int = 0
     result_bytes: int
     quotas: dict[str, float]
 

@@ -40,6 +40,10 @@ def size(value: object) -> int:
     return parsed
 
 
+def size_or_zero(value: object) -> int:
+    return parse_size(str(value))
+
+
 def path(value: object) -> Path:
     if not isinstance(value, str | Path) or not str(value):
         raise ValueError("it must be a path")
@@ -117,6 +121,12 @@ class Quotas:
     )
     device_memory: int | None = _quota(
         size, None, "The most memory that a user may hold on one device.", "all of it"
+    )
+    swap_memory: int | None = _quota(
+        size_or_zero,
+        None,
+        "The most host memory for a user's buffers that have moved off a device. With 0 none move.",
+        "what the host can spare",
     )
     host_memory: int = _quota(
         size, "4GiB", "The most host memory for each of a user's workers, besides its arrays."

@@ -61,7 +61,8 @@ def health(device: kernq.Device) -> Cell:
 
 
 def user_table(users: Sequence[kernq.Usage]) -> Table:
-    headings = ["User", ">Jobs", ">Failed", ">Device time", ">Unfinished", ">Memory", ">Results"]
+    headings = ["User", ">Jobs", ">Failed", ">Device time", ">Unfinished"]
+    headings += [">Memory", ">Swapped", ">Results"]
     rows = (
         [
             user.user + " (admin)" * user.admin,
@@ -70,6 +71,7 @@ def user_table(users: Sequence[kernq.Usage]) -> Table:
             show_seconds(user.device_seconds),
             f"{user.unfinished_jobs:,}",
             show_size(user.device_memory),
+            show_size(user.swap_memory),
             show_size(user.result_bytes),
         ]
         for user in users

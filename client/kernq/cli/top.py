@@ -85,17 +85,20 @@ def _draw(address: str, view: _View) -> Group:
             ProgressBar(1, view.busy[device.id], width=10, finished_style="bar.complete"),
             f"{view.busy[device.id]:.0%}",
             f"{show_size(device.memory_held)} of {show_size(device.memory)}",
+            show_size(device.memory_swapped),
             str(device.jobs),
             health(device),
         ]
         for device in view.devices
     )
     active = [
-        user for user in view.users if user.jobs or user.unfinished_jobs or user.device_memory
+        user
+        for user in view.users
+        if user.jobs or user.unfinished_jobs or user.device_memory or user.swap_memory
     ]
     return Group(
         cell(f"{address} at {time.strftime('%X')}. Users' totals are for today.", "dim"),
-        table(["Device", "Name", "", ">Busy", ">Memory", ">Jobs", "Health"], rows),
+        table(["Device", "Name", "", ">Busy", ">Memory", ">Swapped", ">Jobs", "Health"], rows),
         "",
         user_table(active),
         "",

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kernq/v1/device.proto\x12\x08kernq.v1\"\xfe\x03\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06is_gpu\x18\x03 \x01(\x08\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\x12\x0e\n\x06memory\x18\x05 \x01(\x04\x12\x16\n\x0emax_allocation\x18\x06 \x01(\x04\x12\x15\n\rcompute_units\x18\x07 \x01(\r\x12\x16\n\x0emax_group_size\x18\x08 \x01(\r\x12\x14\n\x0clocal_memory\x18\t \x01(\x04\x12\x0c\n\x04\x66p64\x18\n \x01(\x08\x12\x11\n\tlanguages\x18\x0b \x03(\t\x12\x41\n\x11missing_languages\x18\x0c \x03(\x0b\x32&.kernq.v1.Device.MissingLanguagesEntry\x12\x0f\n\x07trouble\x18\r \x01(\t\x12\x13\n\x0bmemory_held\x18\x0e \x01(\x04\x12\x0c\n\x04jobs\x18\x0f \x01(\r\x12\x14\n\x0c\x62usy_seconds\x18\x10 \x01(\x01\x12\x16\n\x0emax_local_size\x18\x11 \x03(\r\x12\x0c\n\x04\x66p16\x18\x12 \x01(\x08\x12\x17\n\x0fsub_group_sizes\x18\x13 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x14 \x01(\x04\x12\x12\n\ncache_line\x18\x15 \x01(\r\x1a\x37\n\x15MissingLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x14\n\x12ListDevicesRequest\"8\n\x13ListDevicesResponse\x12!\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x10.kernq.v1.Deviceb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kernq/v1/device.proto\x12\x08kernq.v1\"\x96\x04\n\x06\x44\x65vice\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04name\x18\x02 \x01(\t\x12\x0e\n\x06is_gpu\x18\x03 \x01(\x08\x12\x0e\n\x06\x64river\x18\x04 \x01(\t\x12\x0e\n\x06memory\x18\x05 \x01(\x04\x12\x16\n\x0emax_allocation\x18\x06 \x01(\x04\x12\x15\n\rcompute_units\x18\x07 \x01(\r\x12\x16\n\x0emax_group_size\x18\x08 \x01(\r\x12\x14\n\x0clocal_memory\x18\t \x01(\x04\x12\x0c\n\x04\x66p64\x18\n \x01(\x08\x12\x11\n\tlanguages\x18\x0b \x03(\t\x12\x41\n\x11missing_languages\x18\x0c \x03(\x0b\x32&.kernq.v1.Device.MissingLanguagesEntry\x12\x0f\n\x07trouble\x18\r \x01(\t\x12\x13\n\x0bmemory_held\x18\x0e \x01(\x04\x12\x0c\n\x04jobs\x18\x0f \x01(\r\x12\x14\n\x0c\x62usy_seconds\x18\x10 \x01(\x01\x12\x16\n\x0emax_local_size\x18\x11 \x03(\r\x12\x0c\n\x04\x66p16\x18\x12 \x01(\x08\x12\x17\n\x0fsub_group_sizes\x18\x13 \x03(\r\x12\x13\n\x0b\x63\x61\x63he_bytes\x18\x14 \x01(\x04\x12\x12\n\ncache_line\x18\x15 \x01(\r\x12\x16\n\x0ememory_swapped\x18\x32 \x01(\x04\x1a\x37\n\x15MissingLanguagesEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x14\n\x12ListDevicesRequest\"8\n\x13ListDevicesResponse\x12!\n\x07\x64\x65vices\x18\x01 \x03(\x0b\x32\x10.kernq.v1.Deviceb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,11 +34,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_DEVICE_MISSINGLANGUAGESENTRY']._loaded_options = None
   _globals['_DEVICE_MISSINGLANGUAGESENTRY']._serialized_options = b'8\001'
   _globals['_DEVICE']._serialized_start=36
-  _globals['_DEVICE']._serialized_end=546
-  _globals['_DEVICE_MISSINGLANGUAGESENTRY']._serialized_start=491
-  _globals['_DEVICE_MISSINGLANGUAGESENTRY']._serialized_end=546
-  _globals['_LISTDEVICESREQUEST']._serialized_start=548
-  _globals['_LISTDEVICESREQUEST']._serialized_end=568
-  _globals['_LISTDEVICESRESPONSE']._serialized_start=570
-  _globals['_LISTDEVICESRESPONSE']._serialized_end=626
+  _globals['_DEVICE']._serialized_end=570
+  _globals['_DEVICE_MISSINGLANGUAGESENTRY']._serialized_start=515
+  _globals['_DEVICE_MISSINGLANGUAGESENTRY']._serialized_end=570
+  _globals['_LISTDEVICESREQUEST']._serialized_start=572
+  _globals['_LISTDEVICESREQUEST']._serialized_end=592
+  _globals['_LISTDEVICESRESPONSE']._serialized_start=594
+  _globals['_LISTDEVICESRESPONSE']._serialized_end=650
 # @@protoc_insertion_point(module_scope)

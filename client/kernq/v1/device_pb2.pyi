@@ -59,6 +59,7 @@ class Device(google.protobuf.message.Message):
     SUB_GROUP_SIZES_FIELD_NUMBER: builtins.int
     CACHE_BYTES_FIELD_NUMBER: builtins.int
     CACHE_LINE_FIELD_NUMBER: builtins.int
+    MEMORY_SWAPPED_FIELD_NUMBER: builtins.int
     id: builtins.str
     """The back end and an index, such as "cuda:0"."""
     name: builtins.str
@@ -82,6 +83,8 @@ class Device(google.protobuf.message.Message):
     cache_bytes: builtins.int
     """The bytes in the cache before global memory, and in one of its lines."""
     cache_line: builtins.int
+    memory_swapped: builtins.int
+    """Bytes of buffers that have moved from it to host memory, over all users."""
     @property
     def languages(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
         """The languages that it runs."""
@@ -120,8 +123,9 @@ class Device(google.protobuf.message.Message):
         sub_group_sizes: collections.abc.Iterable[builtins.int] | None = ...,
         cache_bytes: builtins.int = ...,
         cache_line: builtins.int = ...,
+        memory_swapped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "cache_bytes", b"cache_bytes", "cache_line", b"cache_line", "compute_units", b"compute_units", "driver", b"driver", "fp16", b"fp16", "fp64", b"fp64", "id", b"id", "is_gpu", b"is_gpu", "jobs", b"jobs", "languages", b"languages", "local_memory", b"local_memory", "max_allocation", b"max_allocation", "max_group_size", b"max_group_size", "max_local_size", b"max_local_size", "memory", b"memory", "memory_held", b"memory_held", "missing_languages", b"missing_languages", "name", b"name", "sub_group_sizes", b"sub_group_sizes", "trouble", b"trouble"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["busy_seconds", b"busy_seconds", "cache_bytes", b"cache_bytes", "cache_line", b"cache_line", "compute_units", b"compute_units", "driver", b"driver", "fp16", b"fp16", "fp64", b"fp64", "id", b"id", "is_gpu", b"is_gpu", "jobs", b"jobs", "languages", b"languages", "local_memory", b"local_memory", "max_allocation", b"max_allocation", "max_group_size", b"max_group_size", "max_local_size", b"max_local_size", "memory", b"memory", "memory_held", b"memory_held", "memory_swapped", b"memory_swapped", "missing_languages", b"missing_languages", "name", b"name", "sub_group_sizes", b"sub_group_sizes", "trouble", b"trouble"]) -> None: ...
 
 Global___Device: typing_extensions.TypeAlias = Device
 

@@ -184,6 +184,7 @@ class Usage(google.protobuf.message.Message):
     UNFINISHED_JOBS_FIELD_NUMBER: builtins.int
     DEVICE_MEMORY_FIELD_NUMBER: builtins.int
     RESULT_BYTES_FIELD_NUMBER: builtins.int
+    SWAP_MEMORY_FIELD_NUMBER: builtins.int
     QUOTAS_FIELD_NUMBER: builtins.int
     user: builtins.str
     admin: builtins.bool
@@ -195,6 +196,8 @@ class Usage(google.protobuf.message.Message):
     """At this moment."""
     device_memory: builtins.int
     result_bytes: builtins.int
+    swap_memory: builtins.int
+    """Bytes of buffers that have moved to host memory. They are not in `device_memory`."""
     @property
     def quotas(self) -> google.protobuf.internal.containers.ScalarMap[builtins.str, builtins.float]:
         """By the names of the settings. One that is missing has no bound."""
@@ -210,9 +213,10 @@ class Usage(google.protobuf.message.Message):
         unfinished_jobs: builtins.int = ...,
         device_memory: builtins.int = ...,
         result_bytes: builtins.int = ...,
+        swap_memory: builtins.int = ...,
         quotas: collections.abc.Mapping[builtins.str, builtins.float] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["admin", b"admin", "device_memory", b"device_memory", "device_seconds", b"device_seconds", "failed_jobs", b"failed_jobs", "jobs", b"jobs", "quotas", b"quotas", "result_bytes", b"result_bytes", "unfinished_jobs", b"unfinished_jobs", "user", b"user"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["admin", b"admin", "device_memory", b"device_memory", "device_seconds", b"device_seconds", "failed_jobs", b"failed_jobs", "jobs", b"jobs", "quotas", b"quotas", "result_bytes", b"result_bytes", "swap_memory", b"swap_memory", "unfinished_jobs", b"unfinished_jobs", "user", b"user"]) -> None: ...
 
 Global___Usage: typing_extensions.TypeAlias = Usage
 

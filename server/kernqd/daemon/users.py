@@ -8,6 +8,7 @@ import math
 import os
 import pwd
 import secrets
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from time import monotonic
@@ -39,6 +40,7 @@ class User:
     admin: bool = False
     unfinished_jobs: int = 0
     held_bytes: int = 0
+    swapped: Counter[str] = field(default_factory=Counter)  # bytes in host memory, by device
     clients: int = 0
     calls: int = 0
     _requests: TokenBucket = field(default_factory=TokenBucket)

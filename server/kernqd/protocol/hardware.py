@@ -8,6 +8,8 @@ from msgspec import Struct
 
 from kernqd.protocol.signature import Triple
 
+_GRAIN_BYTES = 64 << 20  # Smaller buffers would waste too much of their last page.
+
 
 class Form(StrEnum):
     """An intermediate form, named as the package in `kernqd.compiler.ir` that handles it."""
@@ -50,6 +52,13 @@ class DeviceInfo(Struct, frozen=True):
 
     def can_join(self, max_allocation: int) -> bool:
         return 0 < self.page_bytes <= max_allocation
+
+    def grain(self, size: int, max_allocation: int) -> int:
+        """Return the parts in which a buffer can leave the device and keep its address, or 0."""
+        if not self.can_join(max_allocation):
+            return 0
+        grain = min(_GRAIN_BYTES, max_allocation) // self.page_bytes * self.page_bytes
+        return grain if size >= grain else 0
 
 
 class KernelLimits(Struct, frozen=True):

@@ -92,6 +92,7 @@ class Signature(Struct, frozen=True):
     has_loops: bool = True  # or, on NVIDIA, a printf, whose time has no bound either
     polls: bool = False  # it may wait, in a loop, for another group to write global memory
     follows_pointers: bool = True  # it may use addresses that it finds in memory or in a value
+    stores_pointers: bool = True  # it may leave an address in memory, for a later launch to find
     has_global_ids: bool = True  # CUDA C++ and PTX have none: they count blocks and threads
     assumes_int_ids: bool = False  # its compiler took every id to be below `INT_IDS`
     needs_fp64: bool = False

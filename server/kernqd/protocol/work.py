@@ -142,6 +142,27 @@ class Allocate(Message, frozen=True):
     handle: int
     size: int
     zeros: bool  # Without them it may hold anything that this worker once had.
+    grain: int = 0  # It is made of parts of this size, which can leave and keep their addresses.
+
+
+class Move(Message, frozen=True):
+    """Keep a buffer's first bytes on the device, and the rest in host memory.
+
+    One without a grain moves whole, and comes back at another address.
+    """
+
+    handle: int
+    on_device: int
+    size: int  # the bytes that travel
+
+
+class Snapshot(Message, frozen=True):
+    """Copy some of a buffer to host memory, under a new handle."""
+
+    handle: int
+    source: int
+    offset: int
+    size: int
 
 
 class Locate(Message, frozen=True):
@@ -183,5 +204,5 @@ class CopyWindow(Message, frozen=True):
     to_device: bool
 
 
-MemoryRequest = Allocate | Locate | Free | Transfer | Attach | Detach | CopyWindow
+MemoryRequest = Allocate | Move | Snapshot | Locate | Free | Transfer | Attach | Detach | CopyWindow
 MemoryReply = Done | Located | Failed

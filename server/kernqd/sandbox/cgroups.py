@@ -17,9 +17,17 @@ _CONTROLLERS = ("memory", "pids")
 def delegated() -> Path | None:
     """Return the folder for children's cgroups. Call it before any other process is started."""
     with contextlib.suppress(OSError):
+        if folder := own():
+            return claim(folder)
+    return None
+
+
+def own() -> Path | None:
+    """Return the folder of this process's cgroup, if the host has the v2 tree."""
+    with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             if line.startswith("0::/"):
-                return claim(Path("/sys/fs/cgroup", line.removeprefix("0::/")))
+                return Path("/sys/fs/cgroup", line.removeprefix("0::/"))
     return None
 
 

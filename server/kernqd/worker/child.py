@@ -21,6 +21,7 @@ from kernqd.worker.devices.interface import Module, backend_named
 from kernqd.worker.devices.split import SplitMemory
 from kernqd.worker.heap import Allocation, Heap
 from kernqd.worker.launching import LoadedKernel
+from kernqd.worker.moving import move, snapshot
 from kernqd.worker.run import Run
 
 
@@ -48,7 +49,16 @@ class MemoryServer:
         handles = self._heap.by_handle
         match request:
             case m.Allocate():
-                handles[request.handle] = self._heap.array(request.size, request.zeros)
+                handles[request.handle] = self._heap.array(
+                    request.size, request.zeros, request.grain
+                )
+            case m.Move():
+                handles[request.handle] = move(
+                    self._heap, handles[request.handle], request.on_device
+                )
+            case m.Snapshot():
+                source = handles[request.source].memory
+                handles[request.handle] = snapshot(source, request.offset, request.size)
             case m.Locate():
                 memory = handles[request.handle].memory
                 return m.Located(0 if isinstance(memory, SplitMemory) else memory.address)

@@ -20,7 +20,7 @@ class Guards:
     def __init__(self, whole: Divisible, size: int) -> None:
         """`whole` has `size` bytes for the array, and `SIZE` more."""
         self._whole, self.array = whole, whole.part(BEFORE, size)
-        self._lock, self._freed = threading.Lock(), False
+        self._lock, self._retired = threading.Lock(), False
         self._size, self._pattern = size, pattern(next(_places), AFTER)
         self._set()
 
@@ -30,7 +30,7 @@ class Guards:
         It also reads the array `into` this, which for a small one takes no more trips.
         """
         with self._lock:  # The other thread may free the buffers of a run that has been dropped.
-            if self._freed:
+            if self._retired:
                 return None
             end = BEFORE + self._size
             if self._size <= _ONE_TRIP_BYTES:
@@ -50,10 +50,14 @@ class Guards:
             changed or [n - BEFORE for n, b in enumerate(before) if b != self._pattern[n]], key=abs
         )
 
-    def free(self) -> None:
+    def retire(self) -> None:
+        """Check them no more."""
         with self._lock:
-            self._freed = True
-            self._whole.free()
+            self._retired = True
+
+    def free(self) -> None:
+        self.retire()
+        self._whole.free()
 
     def _set(self) -> None:
         self._whole.write(0, memoryview(self._pattern)[:BEFORE])

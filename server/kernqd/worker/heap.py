@@ -9,7 +9,7 @@ from kernq.wire.protocol import WINDOW_BYTES
 from kernqd.protocol.work import Open
 from kernqd.worker import guards
 from kernqd.worker.devices import split
-from kernqd.worker.devices.interface import Device, Joining, Memory
+from kernqd.worker.devices.interface import Device, Joined, Joining, Memory
 
 _IDLE_SIZES, _IDLE_OF_A_SIZE = 8, 8
 _IDLE_BYTES = WINDOW_BYTES  # what one run can borrow. No ledger counts it, so it stays small.
@@ -21,6 +21,7 @@ class Allocation:
     memory: Memory
     size: int
     guards: guards.Guards | None = None
+    parts: Joined | None = None  # all of it, guards included, if it can move part by part
 
 
 class HostMemory:
@@ -61,9 +62,13 @@ class Heap:
         self._most = config.max_allocation
         self._joins = config.device.can_join(self._most)
 
-    def array(self, size: int, zeros: bool) -> Allocation:
+    def array(self, size: int, zeros: bool, grain: int = 0) -> Allocation:
         """Return memory with guards round it, if one allocation has room for them."""
-        if size + guards.SIZE <= self._most:
+        if grain:
+            parts = cast(Joining, self.device).allocate_joined(size + guards.SIZE, grain)
+            around = guards.Guards(parts, size)
+            allocation = Allocation(around.array, size, around, parts)
+        elif size + guards.SIZE <= self._most:
             around = guards.Guards(self.device.allocate(size + guards.SIZE), size)
             allocation = Allocation(around.array, size, around)
         else:

@@ -8,7 +8,7 @@ import numpy as np
 
 from tests.support.fake_cuda import FREE_BYTES
 
-_STALE = 0xCD
+STALE = 0xCD
 
 
 class DriverError(Exception):
@@ -31,7 +31,7 @@ class Memory:
         """Return a range that cannot be reached yet, and does not hold zeros."""
         self._mappings.append(pages := mmap.mmap(-1, size + 1))  # No range touches the next.
         array = np.frombuffer(pages, np.uint8, size)
-        array[:] = _STALE
+        array[:] = STALE
         return array
 
     def allocate(self, size):

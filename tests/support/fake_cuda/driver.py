@@ -13,7 +13,7 @@ from cuda.bindings import driver as cu
 from kernqd.protocol import ptx_slice
 from tests.support import fake_cuda
 from tests.support.fake_cuda import launching
-from tests.support.fake_cuda.device import DriverError, Stream, gpu, require
+from tests.support.fake_cuda.device import STALE, DriverError, Stream, gpu, require
 from tests.support.fake_cuda.kernels import twin_of
 
 _ATTRIBUTES = {
@@ -32,6 +32,7 @@ _ATTRIBUTES = {
     "VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED": 1,
     **json.loads(os.environ.get(fake_cuda.OVERRIDES, "{}")),
 }
+_TOTAL_BYTES = _ATTRIBUTES.pop("TOTAL_BYTES", fake_cuda.TOTAL_BYTES)
 _DYNAMIC_SHARED = "MAX_DYNAMIC_SHARED_SIZE_BYTES"
 _CONTEXT = object()
 
@@ -81,7 +82,7 @@ for _name, _function in {
     "cuDeviceGetCount": lambda: 1,
     "cuDeviceGet": lambda index: index,
     "cuDeviceGetName": lambda size, device: b"Imitated GPU".ljust(size, b"\0"),
-    "cuDeviceTotalMem": lambda device: fake_cuda.TOTAL_BYTES,
+    "cuDeviceTotalMem": lambda device: _TOTAL_BYTES,
     "cuDeviceGetAttribute": _attribute,
     "cuDevicePrimaryCtxSetFlags": lambda device, flags: None,
     "cuDevicePrimaryCtxRetain": lambda device: _CONTEXT,
@@ -258,6 +259,12 @@ def cuMemRelease(handle):
     del gpu.held[handle]
 
 
+def _base_of(address):
+    """The imitation takes it that a range is mapped from its start, and unmapped from its end."""
+    (base,) = [at for at, array in list(_reserved.items()) if at <= address < at + array.size]
+    return base
+
+
 def _mapped_bytes(address):
     span = range(address, address + _reserved[address].size)
     return sum(size for at, size in list(gpu.held.items()) if type(at) is int and at in span)
@@ -265,19 +272,23 @@ def _mapped_bytes(address):
 
 @call
 def cuMemSetAccess(address, size, access, count):
-    require(_mapped_bytes(address) == size)
-    gpu.memory.ranges[address] = _reserved[address]
+    require(gpu.held.get(address) == size)
+    base = _base_of(address)
+    gpu.memory.ranges[base] = _reserved[base][: address + size - base]
 
 
 @call
 def cuMemUnmap(address, size):
     require(gpu.held.pop(address, None) == size)
-    gpu.memory.ranges.pop(address, None)
+    base = _base_of(address)
+    _reserved[base][address - base :][:size] = STALE
+    gpu.memory.ranges[base] = _reserved[base][: address - base]
 
 
 @call
 def cuMemAddressFree(address, size):
     require(not _mapped_bytes(address) and _reserved.pop(address).size == size)
+    gpu.memory.ranges.pop(address, None)
 
 
 # Modules and launches

@@ -117,6 +117,16 @@ def poke(block, data, index):
     data[index] = 1
 
 
+@kernel("void point(long *table, int *to) { *table = (long)to; }")
+def point(block, table, to):
+    table[0] = to.ctypes.data
+
+
+@kernel("void follow(const long *table, long index, int *out) { *out = ((int *)*table)[index]; }")
+def follow(block, table, index, out):
+    out[0] = gpu.memory.at(int(table[0]) + 4 * int(index), 4).view(np.int32)[0]
+
+
 @kernel("void stash(int *data, int on) { extern __shared__ int s[]; *data = on ? s[on] : 1; }")
 def stash(block, data, on):
     data[0] = np.zeros(block.shared_bytes // 4)[on] if on else 1

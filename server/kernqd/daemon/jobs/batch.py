@@ -10,7 +10,7 @@ from kernq.errors import Error, Reason, at_step
 from kernq.wire.units import show_size
 from kernqd.core.ordering import Use
 from kernqd.core.planning.request import Request
-from kernqd.core.scheduling.memory import Claim
+from kernqd.core.scheduling.claims import Claim
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.planning import Plan
 from kernqd.daemon.jobs.postmortem import blame_earlier, explain, explain_several, overrun
@@ -68,6 +68,7 @@ class Batch:
         self.claim: Claim | None = None
         self.pinned: list[Module] = []
         self._room: Claim | None = None  # for paused groups
+        self.room_in_claim = 0  # bytes for them that idle buffers had to give up
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled
         self.tiles: list[Buffer] = []
         self.results: dict[int, bytes] = {}
@@ -97,13 +98,15 @@ class Batch:
             return False
         if self.request.detach or not (lease := device.living_lease(script.tenant)):
             return False
+        if made.room_bytes and made.room_bytes > device.ledger.free:  # Buffers may give way.
+            return False
         if self.window and not lease.worker.memory.has_mapped(self.window):
             return False
         if not lease.modules.pin_again(made.modules):
             return False
         self.worker, self.plan, self.pinned = lease.worker, made, made.modules
-        if script.size:
-            claim = Claim(script.user.key, script.size, device.quota(script.user), lasting=False)
+        if script.needs_claim:
+            claim = script.claim(script.size)
             if not device.memory.reserve_now(claim):
                 self.unstage()
                 return False
@@ -187,7 +190,7 @@ class Batch:
         """Give back what staging took."""
         for module in self.pinned:
             module.pins -= 1
-        self.pinned = []
+        self.pinned, self.room_in_claim = [], 0
         claim, self.claim, memory = self.claim, None, self.script.device.memory
         if self._room:
             memory.give_back(self._room)
@@ -238,12 +241,13 @@ class Batch:
         )
 
     def _claim_room(self) -> int:
-        """A job never waits for this memory. With too little of it, its kernels do not pause."""
+        """A job waits for no other to get this. With too little of it, its kernels do not pause."""
         if not self._room:
             device, user = self.script.device, self.script.user
-            self._room = Claim(user.key, self.plan.room_bytes, device.quota(user), lasting=False)
+            lacking = self.plan.room_bytes - self.room_in_claim
+            self._room = Claim(user.key, lacking, device.quota(user), lasting=False)
             device.memory.reserve_some(self._room)
-        return self._room.size
+        return self.room_in_claim + self._room.size
 
     def _why_no_pause(self, launch: BoundLaunch, run: Run) -> str:
         module, symbol = (

@@ -6,11 +6,12 @@ import asyncio
 import contextlib
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from functools import partial
 
 from kernq.errors import Error, Reason, invalid
 from kernqd.core.ordering import Timeline, Use
 from kernqd.core.planning.request import Layout
-from kernqd.core.scheduling.memory import Claim
+from kernqd.core.scheduling.claims import BufferClaim, Claim
 from kernqd.daemon.workers.device import SharedDevice, Tenant
 from kernqd.daemon.workers.windows import Window
 from kernqd.daemon.workers.worker import Worker
@@ -36,19 +37,24 @@ class Buffer:
         self._gone: tuple[Reason, str] | None = None
         if claim:
             worker.when_dead(self._give_back)
+        self.movable = claim if isinstance(claim, BufferClaim) else None
+        """Its claim, if it is large enough to be worth moving off the device."""
+        if self.movable:
+            mover = partial(worker.memory.move, handle)
+            device.memory.let_move(self.movable, mover, lambda: self.touched)
 
     @classmethod
     async def create(
         cls, tenant: Tenant, device: SharedDevice, layout: Layout, zeros: bool
     ) -> Buffer:
-        user = tenant.user
-        claim = device.claim(user, layout.size, lasting=True)
+        claim = device.buffer_claim(tenant, layout.size)
         try:
             with device.in_use(tenant):
                 await device.lease(tenant)  # Its context counts first.
-                await device.memory.reserve(claim := device.claim(user, layout.size, lasting=True))
+                await device.memory.reserve(claim := device.buffer_claim(tenant, layout.size))
                 worker = (await device.lease(tenant)).worker
-                handle = await worker.memory.allocate(layout.size, zeros)
+                grain = claim.grain if isinstance(claim, BufferClaim) and claim.keeps_address else 0
+                handle = await worker.memory.allocate(layout.size, zeros, grain)
                 return cls(device, worker, handle, layout, claim)
         except BaseException:
             device.memory.give_back(claim)
@@ -57,7 +63,15 @@ class Buffer:
     async def expose_address(self) -> int:
         async with self.turn(writes=False):
             self.addressed = True
-            return await self.worker.memory.locate(self.handle)
+            if not (movable := self.movable):
+                return await self.worker.memory.locate(self.handle)
+            movable.exposed = True
+            claim = Claim(movable.user, 0, movable.quota, lasting=False, needs=[movable])
+            try:
+                await self.device.memory.reserve(claim)
+                return await self.worker.memory.locate(self.handle)
+            finally:
+                self.device.memory.give_back(claim)
 
     def check_alive(self) -> None:
         if self._gone and not self.uses:

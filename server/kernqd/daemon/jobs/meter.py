@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from time import monotonic
 
+from kernq.wire.units import show_size
 from kernqd.core.scheduling.fair import Ticket
 from kernqd.daemon.jobs.events import Report
 from kernqd.protocol.work import SLICE_BOUNDS, Finished
@@ -22,6 +23,7 @@ class Meter:
         self.local_size: tuple[int, ...] = ()
         self.slices = [0] * len(SLICE_BOUNDS)
         self._accepted = monotonic()
+        self._brought_back = self._pushed_out = 0
         self._notes: dict[str, None] = {}
         self._warnings: dict[str, None] = {}
         self._longest = self._busy_seconds = self._wall_seconds = self._share_seconds = 0.0
@@ -35,6 +37,10 @@ class Meter:
         for warning in warnings:
             if len(self._warnings) < _MAX_NOTES:
                 self._warnings[warning] = self._notes[warning] = None
+
+    def count_moves(self, brought_back: int, pushed_out: int) -> None:
+        self._brought_back += brought_back
+        self._pushed_out += pushed_out
 
     def count_turn(self, wall_seconds: float, share_seconds: float) -> None:
         self._wall_seconds += wall_seconds
@@ -54,13 +60,24 @@ class Meter:
         return self._busy_seconds * min(1.0, self._share_seconds / max(self._wall_seconds, 1e-9))
 
     def report(self, device: str) -> Report:
+        notes = list(self._notes)
+        if self._brought_back:
+            notes.append(
+                f"{show_size(self._brought_back)} of your buffers had moved to host memory while "
+                "they were idle, and came back."
+            )
+        if self._pushed_out:
+            notes.append(
+                f"{show_size(self._pushed_out)} of other users' idle buffers moved to host memory "
+                "to make room."
+            )
         return Report(
             sum(self.slices),
             self._longest,
             self.device_seconds,
             (self.began or self._accepted) - self._accepted,
             self.local_size,
-            list(self._notes),
+            notes,
             device,
             list(self._warnings),
         )

@@ -22,6 +22,7 @@ from kernqd.protocol.signature import Signature
 _ROOM_SHARE = 0.25  # of the memory at hand, for paused groups
 _MAX_NOTES = 20
 _MAX_GEOMETRIES = 64
+_TILE_ROOM = 256 << 20  # Idle buffers give way to tiles only if there is less room than this.
 _NOTHING = plan.Fill(plan.View(0, 0, 0), b"")
 
 
@@ -135,9 +136,7 @@ def _tiling(
             f"Kernel '{kernel.name}' must run whole, so its arrays cannot be tiled.\n"
             f"Let it be split, or {instead_of_tiles(part)}.",
         )
-    room = (
-        script.device.ledger.room(script.user.key, script.device.quota(script.user)) - script.size
-    )
+    room = script.device.ledger.room_beside(script.claim(script.size), _TILE_ROOM)
     room -= min(room_bytes, int(room * _ROOM_SHARE))
     arrays = {slot: script.arrays[slot] for slot in step.tiled}
     cut_for = part.local_size[0 if kernel.slowest_first else -1] if part and part.local_size else 0

@@ -33,10 +33,12 @@ from kernqd.core.planning.request import (
     malformed,
 )
 from kernqd.core.planning.tiles import how_to_tile
+from kernqd.core.scheduling.claims import Claim
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.holdings import Holdings
 from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.programs import Program
+from kernqd.daemon.workers.device import Tenant
 from kernqd.protocol import plan
 from kernqd.protocol.signature import Signature
 from kernqd.protocol.work import Inline
@@ -99,6 +101,8 @@ class CheckedScript:
         self.all_inline = len(inline) == len(self.arrays)
         self.warnings: dict[str, None] = {}
         self._script = script
+        self._needs = [buffer.movable for buffer in self.buffers if buffer.movable]
+        self._follows: Tenant | None = None
         self._sizes = [a.layout.size for a in self.arrays] + [b.layout.size for b in self.buffers]
         self._written: set[int] = set()
         self.writers: dict[int, dict[tuple[str, int], tuple[Signature, int]]] = {}
@@ -136,11 +140,21 @@ class CheckedScript:
                     entry.virtual = virtual
         for slot, buffer in enumerate(self.buffers, len(self.arrays)):
             self.timelines[buffer.timeline] = slot in self._written or buffer.is_variable
+        self._trace_addresses()
+
+    def claim(self, size: int) -> Claim:
+        """Return a claim on `size` bytes for arrays, and on the buffers that it can reach."""
+        quota = self.device.quota(self.user)
+        return Claim(self.user.key, size, quota, False, self._needs, self._follows)
+
+    @property
+    def needs_claim(self) -> bool:
+        return bool(self.size or self._needs or self._follows)
 
     def check_room(self) -> None:
         """Raise `MEMORY_LIMIT` if no wait would make its arrays fit."""
         try:
-            self.device.claim(self.user, self.size, lasting=False)
+            self.device.admit(self.claim(self.size))
         except Error as error:
             raise self._too_large(error) from None
 
@@ -241,6 +255,22 @@ class CheckedScript:
         scalars = tuple(positions[argument] for argument in launch.scalars)
         self.scalar_bytes.append(sum(len(cast(bytes, bound[n])) for n in scalars))
         return BoundLaunch(launch, self._indices[name], bound, scalars, tuple(sorted(tiled)))
+
+    def _trace_addresses(self) -> None:
+        """Note whose addresses its kernels may store, and whether they may use stored ones."""
+        movable = {n: b.movable for n, b in enumerate(self.buffers, len(self.arrays)) if b.movable}
+        for step in self.steps:
+            if not isinstance(step, BoundLaunch):
+                continue
+            entry = self.entries[step.entry]
+            if entry.virtual and not step.launch.untyped:  # Its addresses last one launch.
+                continue
+            if entry.kernel.follows_pointers:
+                self._follows = self.tenant
+            for argument in step.launch.arguments if movable else ():
+                if entry.kernel.stores_pointers or isinstance(argument, Table):
+                    for slot in movable.keys() & {region.slot for region in _regions(argument)}:
+                        movable[slot].exposed = True
 
     def _move(self, step: Fill | Copy) -> plan.Fill | plan.Copy:
         target = view_of(step.target)

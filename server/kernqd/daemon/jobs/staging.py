@@ -104,15 +104,29 @@ class Staging:
             job.emit(events.Waiting("Earlier jobs use the same buffers."))
             await until_ready(batch.use)
         size = self._script.size + max([0, *(t.size for t in batch.plan.tilings.values())])
+        claim = batch.claim = device.admit(self._script.claim(size))
+        room = batch.plan.room_bytes
+        if (more := device.ledger.room_beside(claim, room)) > device.ledger.room_beside(claim, 0):
+            batch.room_in_claim = max(0, min(room, more))
+            claim.size += batch.room_in_claim
+        wanted, away = device.ledger.wanted(claim), device.ledger.away(claim)
 
         def tell_why() -> None:
-            needed = f"{show_size(size)} of device memory that other jobs"
-            job.meter.note([f"The job waited for {needed} held."])
-            job.emit(events.Waiting(f"It needs {needed} hold."))
+            if away:
+                why = "Its buffers are in host memory, and wait for room on the device."
+            elif not wanted:
+                why = "Its buffers are giving way to a job that has waited longer."
+            else:
+                fits = wanted <= device.ledger.room(claim.user, claim.quota)
+                needed = (
+                    f"{show_size(wanted)} of device memory that other {'jobs' if fits else 'users'}"
+                )
+                job.meter.note([f"The job waited for {needed} held."])
+                why = f"It needs {needed} hold."
+            job.emit(events.Waiting(why))
 
-        if size:
-            batch.claim = device.claim(job.user, size, lasting=False)
-            await device.memory.reserve(batch.claim, tell_why)
+        await device.memory.reserve(claim, tell_why)
+        job.meter.count_moves(claim.brought_back, claim.pushed_out)
 
     async def _place_arrays(self) -> None:
         arrays, placed = self._script.arrays, self._batch.arrays

@@ -120,6 +120,7 @@ class Metrics(Collector):
                 self._jobs.results.used(user.key),
                 user=user.name,
             )
+            add("swapped_bytes", "Buffers in host memory.", user.swapped.total(), user=user.name)
             for device in self._devices:
                 held = device.ledger.held[user.key]
                 add(

@@ -49,6 +49,7 @@ def device(shared: SharedDevice) -> device_pb2.Device:
         missing_languages=shared.found.missing,
         trouble=shared.supply.trouble.message if shared.supply.trouble else "",
         memory_held=shared.ledger.held.total(),
+        memory_swapped=shared.ledger.on_host.total(),
         jobs=shared.uses.total(),
         busy_seconds=shared.turns.busy_seconds,
     )

@@ -70,6 +70,7 @@ class Oversight:
             failed_jobs=past.failed_jobs,
             device_seconds=past.device_seconds,
             device_memory=sum(device.ledger.held[past.user_key] for device in self._devices),
+            swap_memory=sum(device.ledger.on_host[past.user_key] for device in self._devices),
             result_bytes=self._jobs.results.used(past.user_key),
         )
         if user:

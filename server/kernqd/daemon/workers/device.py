@@ -11,9 +11,10 @@ from time import monotonic
 from typing import NamedTuple
 
 from kernq.errors import Error
-from kernqd.core.scheduling.memory import Claim
+from kernqd.core.scheduling.claims import BufferClaim, Claim
 from kernqd.daemon.children.confiner import Confiner
 from kernqd.daemon.users import User
+from kernqd.daemon.workers import host
 from kernqd.daemon.workers.allowance import Allowance
 from kernqd.daemon.workers.modules import Modules
 from kernqd.daemon.workers.supply import WorkerSupply
@@ -26,6 +27,7 @@ from kernqd.settings import Settings
 _PROGRESS_SECONDS = 0.09
 _USABLE_SHARE = 0.97  # The rest is for the driver's own needs.
 _CAP_STEP = 64 << 20
+_LEAST_MOVED = 1 << 20
 
 
 class Tenant(NamedTuple):
@@ -54,7 +56,7 @@ class SharedDevice:
         )
         self.beat_seconds = min(_PROGRESS_SECONDS, settings.watchdog_seconds / 10)
         self.turns = Turns(settings.slice_seconds)
-        self.memory = Allowance(int(self.info.memory * _USABLE_SHARE), self._cap_host_memory)
+        self.memory = Allowance(int(self.info.memory * _USABLE_SHARE), self, self._on_change)
         self.ledger = self.memory.ledger
         config = Open(self.info, settings.slice_seconds, self.beat_seconds, self.max_allocation)
         self.supply = WorkerSupply(
@@ -65,6 +67,8 @@ class SharedDevice:
         self.uses: Counter[Tenant] = Counter()
         """Each tenant's jobs here, and buffers in the making."""
         self._settings = settings
+        self._in_host_memory = self.info.integrated or not self.info.is_gpu
+        self._users: dict[str, User] = {}
         self._leases: dict[Tenant, Lease] = {}
         self._leasing: dict[Tenant, asyncio.Task[Error | None]] = {}
 
@@ -100,20 +104,40 @@ class SharedDevice:
                 self._leasing[tenant] = asyncio.create_task(self._new_lease(tenant))
             if error := await asyncio.shield(self._leasing[tenant]):
                 raise Error(error.reason, error.message, **error.details)
+        self._users[tenant.user.key] = tenant.user
         self._cap_host_memory(tenant.user.key)
         return lease
 
     def quota(self, user: User) -> int:
         return user.quotas.device_memory or self.ledger.capacity
 
-    def claim(self, user: User, size: int, lasting: bool) -> Claim:
-        """Make a claim on memory, or raise `MEMORY_LIMIT` if no wait would make it fit."""
-        claim = Claim(user.key, size, self.quota(user), lasting)
-        if self.ledger.refusal(claim) and size <= min(claim.quota, self.ledger.capacity):
-            self._make_room(size, claim.user)
-        if refusal := self.ledger.refusal(claim):
-            raise refusal
+    def admit(self, claim: Claim) -> Claim:
+        """Return the claim, or raise `MEMORY_LIMIT` if no wait would make it fit."""
+        ledger = self.ledger
+        if (wanted := ledger.wanted(claim)) > ledger.room(claim.user, claim.quota):
+            if claim.size <= min(claim.quota, ledger.capacity):
+                self._make_room(wanted, claim.user)
+            if refusal := ledger.refusal(claim):
+                raise refusal
         return claim
+
+    def buffer_claim(self, tenant: Tenant, size: int) -> Claim:
+        """Make and admit the claim of a new buffer."""
+        user = tenant.user
+        if size < _LEAST_MOVED:
+            return self.admit(Claim(user.key, size, self.quota(user), lasting=True))
+        grain = self.info.grain(size, self.max_allocation)
+        claim = BufferClaim(user.key, size, self.quota(user), lasting=True, space=tenant)
+        claim.grain, claim.keeps_address = grain or size, bool(grain)
+        return self.admit(claim)
+
+    def swap_room(self, user: str) -> int:
+        most, held = self._users[user].quotas.swap_memory, self._users[user].swapped.total()
+        return self.ledger.capacity if most is None else max(0, most - held)
+
+    def spare(self) -> int:
+        """Where the device's memory is the host's, the part that is still free will need room."""
+        return max(0, host.spare_bytes() - self.ledger.free * self._in_host_memory)
 
     def must_split(self, size: int) -> bool:
         """Tell whether kernels can reach so large an array only by virtual addresses."""
@@ -185,12 +209,17 @@ class SharedDevice:
         if self._leases.get(lease.tenant) is lease:
             del self._leases[lease.tenant]
 
+    def _on_change(self, key: str) -> None:
+        if user := self._users.get(key):
+            user.swapped[self.info.id] = self.ledger.on_host[key]
+            self._cap_host_memory(key)
+
     def _cap_host_memory(self, user: str) -> None:
-        """Where the device's memory is the host's, what is held there comes on top."""
+        """What the ledger knows to be in host memory comes on top."""
+        held = self.ledger.on_host[user] + self.ledger.held[user] * self._in_host_memory
         for tenant, lease in self._leases.items():
             if tenant.user.key != user:
                 continue
-            held = 0 if self.info.is_gpu and not self.info.integrated else self.ledger.held[user]
             cap = tenant.user.quotas.host_memory + (held // _CAP_STEP + 1) * _CAP_STEP
             if cap != lease.memory_cap:
                 lease.memory_cap = cap

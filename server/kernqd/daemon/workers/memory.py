@@ -70,14 +70,16 @@ class WorkerMemory:
         self.live.add(handle := next(self._handles))
         return handle
 
-    async def allocate(self, size: int, zeros: bool) -> int:
-        handle = self.new_handle()
-        try:
-            await _result(self._ask(m.Allocate(handle, size, zeros)))
-        except BaseException:
-            self.free(handle)
-            raise
-        return handle
+    async def allocate(self, size: int, zeros: bool, grain: int = 0) -> int:
+        return await self._make(m.Allocate(self.new_handle(), size, zeros, grain))
+
+    async def snapshot(self, source: int, offset: int, size: int) -> int:
+        """Return the handle of a copy in host memory, which can only be read and freed."""
+        return await self._make(m.Snapshot(self.new_handle(), source, offset, size))
+
+    def move(self, handle: int, on_device: int, size: int) -> _Outcome:
+        """Reads and writes go on as before, wherever the bytes are."""
+        return self._ask(m.Move(handle, on_device, size))
 
     async def locate(self, handle: int) -> int:
         """Return the memory's address on the device, or 0 if it has no one address."""
@@ -136,6 +138,14 @@ class WorkerMemory:
         window.check(0, 0)
         await _result(asyncio.shield(self._attach(window)))
 
+    async def _make(self, request: m.Allocate | m.Snapshot) -> int:
+        try:
+            await _result(self._ask(request))
+        except BaseException:
+            self.free(request.handle)
+            raise
+        return request.handle
+
     def _attach(self, window: Window) -> _Outcome:
         if window.number not in self._attached:
             try:
@@ -163,7 +173,10 @@ class WorkerMemory:
         outcome: _Outcome = asyncio.get_running_loop().create_future()
         if self._lost:
             self._settle(request, outcome, self._lost)
-        elif isinstance(request, m.Transfer | m.CopyWindow) and request.handle not in self.live:
+        elif (
+            isinstance(request, m.Transfer | m.CopyWindow | m.Move)
+            and request.handle not in self.live
+        ):
             self._settle(request, outcome, Error(Reason.NOT_FOUND, "The buffer has been freed."))
         else:
             self._pending.append((request, outcome))

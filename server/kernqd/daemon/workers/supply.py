@@ -8,7 +8,7 @@ from collections.abc import Callable
 import structlog
 
 from kernq.errors import Error, Reason
-from kernqd.core.scheduling.memory import Claim
+from kernqd.core.scheduling.claims import Claim
 from kernqd.daemon.workers.allowance import Allowance
 from kernqd.daemon.workers.worker import Worker
 from kernqd.protocol.work import Open

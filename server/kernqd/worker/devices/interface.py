@@ -175,10 +175,15 @@ class Device(Protocol):
         """Wait for all that `Launch.enqueue` has queued."""
 
 
+class Joined(Divisible, Protocol):
+    def resize(self, size: int) -> None:
+        """Back only the parts that hold its first `size` bytes. New parts may hold anything."""
+
+
 class Joining(Protocol):
     """What a device offers besides, if it has `page_bytes`."""
 
-    def allocate_joined(self, size: int, part: int) -> Memory:
+    def allocate_joined(self, size: int, part: int) -> Joined:
         """Return `size` bytes at one address, made of allocations of at most `part` bytes."""
 
 

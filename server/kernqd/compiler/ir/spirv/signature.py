@@ -56,6 +56,7 @@ def signatures(module: Module) -> list[Signature]:
                 has_loops=kernel in traits.looping,
                 polls=kernel in traits.polling,
                 follows_pointers=kernel in traits.following_pointers,
+                stores_pointers=kernel in traits.storing_pointers,
                 assumes_int_ids=kernel in traits.assuming_int_ids,
                 needs_fp64=kernel in traits.fp64,
                 needs_fp16=kernel in traits.fp16,

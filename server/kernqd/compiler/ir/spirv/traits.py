@@ -41,6 +41,10 @@ _FROM_POINTERS = (
     | POINTER_CASTS
     | {Op.FUNCTION, Op.FUNCTION_PARAMETER, Op.FUNCTION_CALL, Op.VARIABLE, Op.PHI, Op.SELECT}
 )
+_REPACKING = frozenset(
+    {Op.CONVERT_PTR_TO_U, Op.BITCAST, Op.PTR_DIFF, Op.COMPOSITE_CONSTRUCT, Op.COMPOSITE_INSERT}
+)
+_PRIVATE = frozenset({Storage.WORKGROUP, Storage.FUNCTION})
 _UNSHARED = frozenset({Storage.UNIFORM_CONSTANT, Storage.WORKGROUP, Storage.FUNCTION})
 
 
@@ -97,6 +101,7 @@ class Traits:
                 if constant.operands[0] == Op.CONVERT_U_TO_PTR
             ),
         )
+        self.storing_pointers = self._spread(unseen, _functions_with(module, self._loses_pointer))
         self.fp64 = self._spread(float_types(module, 64))
         self.fp16 = self._spread(half_values(module))
         self.grid_barrier = self._spread(_functions_with(module, self._is_grid_barrier))
@@ -144,6 +149,18 @@ class Traits:
         if op == Op.BITCAST:
             return module.type_of(operands[0]).op != Op.TYPE_POINTER
         return op not in _FROM_POINTERS
+
+    def _loses_pointer(self, instruction: Instruction) -> bool:
+        """Tell whether it turns a pointer to global memory into data."""
+        module, (op, operands, type_id, _) = self._module, instruction
+        if op == Op.STORE:
+            operands = operands[1:2]
+        elif op not in _REPACKING or module.definitions[type_id].op == Op.TYPE_POINTER:
+            return False
+        else:
+            operands = tuple(module.references(instruction))
+        types = (module.definitions[module.definitions[key].type or key] for key in operands)
+        return any(t.op == Op.TYPE_POINTER and t.operands[0] not in _PRIVATE for t in types)
 
     def _set_by_queue(self) -> Iterable[int]:
         """Find each SYCL `device_global` that only points to its value."""

@@ -57,7 +57,7 @@ class CudaDevice:
     def allocate(self, size: int) -> Allocation:
         return self._heap.allocate(size)
 
-    def allocate_joined(self, size: int, part: int) -> Allocation:
+    def allocate_joined(self, size: int, part: int) -> Joined:
         return Joined(self._heap, self._info.index, size, part, self._info.page_bytes)
 
     def load(self, image: bytes, sliceable: bool) -> CudaModule:

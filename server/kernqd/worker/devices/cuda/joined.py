@@ -24,36 +24,48 @@ def page_bytes(device: Any) -> int:
 class Joined(Allocation):
     def __init__(self, heap: Heap, ordinal: int, size: int, part: int, page: int) -> None:
         checked(cu.cuCtxSetCurrent(heap.context))
-        part, self._reserved = part - part % page, size + -size % page
+        self._ordinal, self._part, self._reserved = ordinal, part - part % page, size + -size % page
         super().__init__(heap, int(checked(cu.cuMemAddressReserve(self._reserved, 0, 0, 0))), size)
-        self._mapped: list[tuple[int, int]] = []
+        self._parts: list[tuple[int, int]] = []  # the address and size of each that is mapped
         try:
-            for start in range(0, self._reserved, part):
-                self._map(self.address + start, min(part, self._reserved - start), ordinal)
-            access = cu.CUmemAccessDesc()
-            access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
-            access.location.id = ordinal
-            access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
-            checked(cu.cuMemSetAccess(self.address, self._reserved, [access], 1))
+            self.resize(size)
         except BaseException:
             self.free()
             raise
 
+    def resize(self, size: int) -> None:
+        checked(cu.cuCtxSetCurrent(self._heap.context))
+        before, wanted = len(self._parts), -(-size // self._part)
+        self._unmap_from(wanted)
+        try:
+            for start in range(before * self._part, wanted * self._part, self._part):
+                self._map(self.address + start, min(self._part, self._reserved - start))
+        except BaseException:
+            self._unmap_from(before)
+            raise
+
     def free(self) -> None:
-        address, self.address, self._size = self.address, 0, 0
-        if address:
-            checked(cu.cuCtxSetCurrent(self._heap.context))
-            while self._mapped:
-                checked(cu.cuMemUnmap(*self._mapped.pop()))
+        if self.address:
+            self.resize(0)
+            address, self.address, self._size = self.address, 0, 0
             checked(cu.cuMemAddressFree(address, self._reserved))
 
-    def _map(self, address: int, size: int, ordinal: int) -> None:
-        handle = checked(cu.cuMemCreate(size, _properties(ordinal), 0))
+    def _map(self, address: int, size: int) -> None:
+        handle = checked(cu.cuMemCreate(size, _properties(self._ordinal), 0))
         try:
             checked(cu.cuMemMap(address, size, 0, handle, 0))
-            self._mapped.append((address, size))
+            self._parts.append((address, size))
         finally:
             checked(cu.cuMemRelease(handle))  # The mapping keeps the memory.
+        access = cu.CUmemAccessDesc()
+        access.location.type = cu.CUmemLocationType.CU_MEM_LOCATION_TYPE_DEVICE
+        access.location.id = self._ordinal
+        access.flags = cu.CUmemAccess_flags.CU_MEM_ACCESS_FLAGS_PROT_READWRITE
+        checked(cu.cuMemSetAccess(address, size, [access], 1))
+
+    def _unmap_from(self, count: int) -> None:
+        while len(self._parts) > count:
+            checked(cu.cuMemUnmap(*self._parts.pop()))
 
 
 def _properties(ordinal: int) -> Any:
