@@ -7,7 +7,7 @@ import functools
 import math
 import mmap
 from collections.abc import Sequence
-from typing import Any, cast
+from typing import cast
 
 from kernq.errors import Error, Reason
 from kernqd.protocol import inside, pausing, spirv_slice
@@ -16,9 +16,10 @@ from kernqd.protocol.signature import Signature, Triple
 from kernqd.worker.devices import interface
 from kernqd.worker.devices.interface import NO_PAUSE, Argument, Grid, Interior, LocalMemory, Pause
 from kernqd.worker.devices.sycl.building import Program
+from kernqd.worker.devices.sycl.calls import Call, Pointer, Value
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
 from kernqd.worker.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
-from kernqd.worker.devices.sycl.stream import Call, Piece, Stream
+from kernqd.worker.devices.sycl.stream import Piece, Stream
 
 _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
@@ -37,10 +38,10 @@ class Device:
         self.info = info
         self.vector_width: int = device.native_vector_width_float
         self.threads_per_unit = cores(device).threads if info.is_gpu else 0
-        self._queue = dpctl.SyclQueue(device, property="in_order")
-        self.stream = Stream(self._queue)
+        self.queue = dpctl.SyclQueue(device, property="in_order")
+        self.stream = Stream(self.queue)
         self._mover: Mover = (
-            QueueMover(dpctl.SyclQueue(self._queue.sycl_context, device))
+            QueueMover(dpctl.SyclQueue(self.queue.sycl_context, device))
             if info.is_gpu
             else HostMover()
         )
@@ -48,7 +49,7 @@ class Device:
     def allocate(self, size: int) -> Memory:
         usm = runtime().memory
         try:
-            allocation = usm.MemoryUSMDevice(max(size, 1), alignment=_ALIGNMENT, queue=self._queue)
+            allocation = usm.MemoryUSMDevice(max(size, 1), alignment=_ALIGNMENT, queue=self.queue)
         except (usm.USMAllocationError, OverflowError):
             raise Error(
                 Reason.MEMORY_LIMIT,
@@ -65,7 +66,7 @@ class Device:
         return memory
 
     def load(self, image: bytes, sliceable: bool) -> Module:
-        return Module(self, Program(self._queue, image), sliceable)
+        return Module(self, Program(self.queue, image), sliceable)
 
     def drain(self) -> None:
         self.stream.drain()
@@ -123,7 +124,7 @@ class Launch:
         self._local_sizes = tuple(each.size for each in arguments if isinstance(each, LocalMemory))
         self._grid = grid
         self._whole: Call | None = None
-        self._by_value = runtime().RawKernelArg
+        self._stream = kernel.device.stream
         # The length of a range is what get_work_dim returns, and SYCL lists it slowest first.
         self._axes = range(grid.dimensions - 1, -1, -1)
         self._local_size = [grid.local_size[axis] for axis in self._axes]
@@ -139,59 +140,41 @@ class Launch:
     def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
         self._whole = None
         for position, value in changes:
-            self._arguments[position] = self._by_value(value)
+            self._arguments[position] = value
 
     def start(
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
     ) -> Piece:
-        stream, call = self._kernel.device.stream, self._call(origin, groups)
+        make = functools.partial(self._call, origin, groups, pause)
         if self._kernel.sliceable:
-            return stream.start_box(call, math.prod(groups), budget, self._pausing(pause))
-        return stream.start_whole(call)
+            return self._stream.start_box(make, math.prod(groups), budget)
+        return self._stream.start_whole(make(self._stream.idle_marks))
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
-        stream = self._kernel.device.stream
         if (call := self._whole) is None:
-            call = self._whole = self._call((0, 0, 0), self._grid.groups)
-            if self._kernel.sliceable:
-                call.arguments.extend([stream.idle_marks, *self._pausing(None)])
-        for position, value in changes:
-            call.arguments[position] = self._by_value(value)
-        stream.enqueue(call)
+            marks = self._stream.idle_marks
+            call = self._whole = self._call((0, 0, 0), self._grid.groups, None, marks)
+        call.change(changes)
+        self._stream.enqueued.append(call.submit())
 
-    def _pausing(self, pause: Pause | None) -> list[Any]:
-        """Return the arguments that pausing adds."""
-        if not self._kernel.pausable:
-            return []
-        fields = pause.fields(_TIMED_FUEL) if pause else NO_PAUSE
-        return [_convert(pause.room if pause else None), _lanes(*fields, *self._local_sizes)]
-
-    def _call(self, origin: Triple, groups: Triple) -> Call:
-        kernel, grid = self._kernel, self._grid
+    def _call(self, origin: Triple, groups: Triple, pause: Pause | None, marks: Pointer) -> Call:
+        kernel, grid, values = self._kernel, self._grid, self._arguments.copy()
         items = [groups[axis] * grid.local_size[axis] for axis in self._axes]
-        if not kernel.sliceable:
-            if groups != grid.groups or math.prod(items) != math.prod(grid.global_size):
-                raise ValueError("a kernel that is not sliceable can be neither split nor padded")
-            return Call(kernel.handle, self._arguments, items, self._local_size)
-        place = _place(origin, grid.local_size, grid.groups, grid.global_size, grid.global_offset)
-        return Call(kernel.handle, [*self._arguments, place], items, self._local_size)
+        if kernel.sliceable:
+            shape = grid.local_size, grid.groups, grid.global_size, grid.global_offset
+            values += [spirv_slice.pack(origin, *shape), marks]
+        elif groups != grid.groups or math.prod(items) != math.prod(grid.global_size):
+            raise ValueError("a kernel that is not sliceable can be neither split nor padded")
+        if kernel.sliceable and kernel.pausable:
+            fields = (*(pause.fields(_TIMED_FUEL) if pause else NO_PAUSE), *self._local_sizes)
+            lanes = pausing.LAYOUT.pack(*fields, *[0] * (pausing.LANES - len(fields)))
+            values += [_convert(pause.room if pause else None), lanes]
+        return Call(kernel.device.queue, kernel.handle, values, items, self._local_size)
 
 
-@functools.lru_cache(maxsize=64)
-def _place(*fields: Triple) -> Any:
-    return _convert(spirv_slice.pack(*fields))
-
-
-@functools.lru_cache(maxsize=64)
-def _lanes(*fields: int) -> Any:
-    return _convert(pausing.LAYOUT.pack(*fields, *[0] * (pausing.LANES - len(fields))))
-
-
-def _convert(argument: Argument) -> Any:
-    if isinstance(argument, Memory):
-        return argument.allocation
+def _convert(argument: Argument) -> Value:
     if isinstance(argument, Interior):
-        return cast(Memory, argument.memory).rest_from(argument.offset)
-    if isinstance(argument, LocalMemory):
-        return runtime().LocalAccessor("u1", (max(argument.size, 1),))
-    return runtime().RawKernelArg(_NULL if argument is None else argument)
+        return cast(Memory, argument.memory).pointer(argument.offset)
+    if isinstance(argument, bytes | LocalMemory):
+        return argument
+    return _NULL if argument is None else cast(Memory, argument).pointer()

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
-from pathlib import Path
-from types import SimpleNamespace
 from typing import Any, Protocol
 
 import numpy as np
 
 from kernq.errors import Error, Reason
-from kernqd.worker.devices.sycl.discovery import runtime
-
-_COMPLETE = 3  # DPCTL_COMPLETE
+from kernqd.worker.devices.sycl.calls import Pointer, Reference, api, finish
 
 
 class Mover(Protocol):
@@ -38,29 +35,15 @@ class QueueMover:
 
     def __init__(self, queue: Any) -> None:
         self._queue = queue
-        self._api = api = ctypes.CDLL(
-            str(Path(runtime().__file__).with_name("libDPCTLSyclInterface.so"))
-        )
-        pointer, size = ctypes.c_void_p, ctypes.c_size_t
-        api.DPCTLQueue_Memcpy.argtypes = [pointer, pointer, pointer, size]
-        api.DPCTLQueue_Memset.argtypes = [pointer, pointer, ctypes.c_uint8, size]
-        api.DPCTLQueue_Memcpy.restype = api.DPCTLQueue_Memset.restype = pointer
-        api.DPCTLEvent_Wait.argtypes = api.DPCTLEvent_Delete.argtypes = [pointer]
-        api.DPCTLEvent_GetCommandExecutionStatus.argtypes = [pointer]
 
     def copy(self, target: int, source: int, size: int) -> None:
-        self._finish(self._api.DPCTLQueue_Memcpy(self._queue.addressof_ref(), target, source, size))
+        self._finish(api().DPCTLQueue_Memcpy(self._queue.addressof_ref(), target, source, size))
 
     def fill(self, target: int, byte: int, size: int) -> None:
-        self._finish(self._api.DPCTLQueue_Memset(self._queue.addressof_ref(), target, byte, size))
+        self._finish(api().DPCTLQueue_Memset(self._queue.addressof_ref(), target, byte, size))
 
-    def _finish(self, event: int | None) -> None:
-        status = None
-        if event:
-            self._api.DPCTLEvent_Wait(event)  # It swallows errors, so the status must tell.
-            status = self._api.DPCTLEvent_GetCommandExecutionStatus(event)
-            self._api.DPCTLEvent_Delete(event)
-        if status != _COMPLETE:
+    def _finish(self, event: Reference) -> None:
+        if not (event and finish(event)):
             raise Error(
                 Reason.KERNEL_FAULT,
                 "The device failed a copy. A kernel may have crashed it with a stray pointer.",
@@ -95,19 +78,12 @@ class Memory:
             self._mover.fill(self._span(offset, size), byte, size)
 
     def part(self, offset: int, size: int) -> Memory:
-        self._span(offset, size)
-        part = Memory(self.rest_from(offset), self._mover)
-        part._size = size
+        part = copy.copy(self)
+        part.address, part._size = self._span(offset, size), size
         return part
 
-    def rest_from(self, offset: int) -> Any:
-        """Return a dpctl object for the bytes from `offset` on, which keeps the whole alive."""
-        interface = self.allocation.__sycl_usm_array_interface__ | {
-            "data": (self._span(offset, 1), True),
-            "shape": (self._size - offset,),
-        }
-        holder = SimpleNamespace(__sycl_usm_array_interface__=interface, whole=self.allocation)
-        return runtime().memory.MemoryUSMDevice(holder)
+    def pointer(self, offset: int = 0) -> Pointer:
+        return Pointer(self._span(offset, 0), self.allocation)
 
     def free(self) -> None:
         """dpctl frees it with the last reference, which a launch may still hold."""
