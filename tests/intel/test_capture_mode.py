@@ -149,10 +149,11 @@ def test_a_copy_that_fails_is_no_success(tmp_path):
     """The driver cannot be made to fail here, so the event reports as a lost device's does."""
     script = """
         from kernq import Error
+        from kernqd.worker.devices.sycl.calls import api
         from tests.support.pieces import Bench, fetch
         bench = Bench("sycl", "opencl")
         fetch(memory := bench.zeros(4), 4)
-        bench.device._mover._api.DPCTLEvent_GetCommandExecutionStatus = lambda event: 1
+        api().DPCTLEvent_GetCommandExecutionStatus = lambda event: 1
         try:
             result = fetch(memory, 4).tolist()
         except Error as error:

@@ -135,9 +135,10 @@ class Run:
         return self._prepared[index]
 
     def _launch_ahead(self, first: PreparedLaunch) -> None:
-        """Queue prepared launches one behind another, and wait once."""
+        """Queue prepared launches, as far ahead as each allows, until it is time to ask."""
         order, scalars, position = self._start.order, self._start.scalars, self._position
         step, at, weight, began = self._done, self._scalars_used, 0.0, perf_counter()
+        drain, due = self._heap.device.drain, began + _ASK_SECONDS
         launch: PreparedLaunch | None = first
         try:
             while launch:
@@ -149,14 +150,19 @@ class Run:
                 else:
                     launch.launch.enqueue(changes)
                 step, at, weight = step + 1, at + launch.scalar_bytes, weight + launch.weight
-                if weight >= 1 or step == len(order):
+                if step == len(order):
                     break
+                if weight >= 1:
+                    drain()
+                    if perf_counter() > due:
+                        break
+                    position[0], weight = step, 0.0
                 position[1] = step
                 launch = self._prepare(order[step])
             else:
                 position[1] = step - 1
         finally:
-            self._heap.device.drain()
+            drain()
         self._meter.slice_ended(began, step - self._done)
         self._done, self._scalars_used = step, at
 
