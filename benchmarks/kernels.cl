@@ -94,3 +94,69 @@ KERNEL churn(GLOBAL const uint *answers, GLOBAL int *tally, int rounds) {
     if (me == 0) atomic_add(tally, 1);
     if (x != answers[me]) atomic_add(tally + 1, 1);
 }
+
+// The same work for each group, over and over until the job is cancelled.
+KERNEL churn_on(GLOBAL const uint *answers, GLOBAL int *tally, int rounds) {
+    for (uint me = get_local_id(0), x = 1;;) {
+        x = me + 1 + (x == 0);
+        for (int i = 0; i < rounds; i++) x ^= x << 13, x ^= x >> 17, x ^= x << 5;
+        if (me == 0) atomic_add(tally, 1);
+        if (x != answers[me]) atomic_add(tally + 1, 1);
+    }
+}
+
+// Kernels whose groups are as long as `turns` makes them.
+
+KERNEL trigonometry(GLOBAL const float *data, GLOBAL float *out, int turns) {
+    float x = data[get_global_id(0)], sum = 0;
+    for (int i = 0; i < turns; i++) sum += x = 0.5f * sin(x + i % 7) + 0.25f * cos(x);
+    out[get_global_id(0)] = sum + x;
+}
+
+KERNEL grid_stride(GLOBAL const float *data, GLOBAL float *out, int turns) {
+    float sum = 0;
+    for (size_t i = get_global_id(0); i < turns * get_global_size(0); i += get_global_size(0)) {
+        float x = data[i % (1 << 20)];
+        for (int k = 0; k < 64; k++) x = x * 0.99f + 1;
+        sum = sum * 0.5f + x;
+    }
+    out[get_global_id(0)] = sum;
+}
+
+KERNEL chains(GLOBAL const float *data, GLOBAL float *out, int turns) {
+    uint x = get_global_id(0) + (uint)data[get_global_id(0)];
+    for (int i = 0; i < turns; i++) x ^= x << 13, x ^= x >> 17, x ^= x << 5;
+    out[get_global_id(0)] = x >> 8;
+}
+
+// The inner dimension has 16 * turns elements, which repeat after 1,024.
+KERNEL long_product(GLOBAL const float *data, GLOBAL float *c, int turns) {
+    LOCAL float left[16][16], right[16][16];
+    int tx = get_local_id(0), ty = get_local_id(1), x = get_global_id(0), y = get_global_id(1);
+    int n = get_global_size(0);
+    GLOBAL const float *a = data, *b = data + n * 1024;
+    float sum = 0;
+    for (int turn = 0; turn < turns; turn++) {
+        int start = turn % 64 * 16;
+        left[ty][tx] = a[y * 1024 + start + tx] - 4.5f;
+        right[ty][tx] = b[(start + ty) * n + x];
+        BARRIER;
+        for (int k = 0; k < 16; k++) sum += left[ty][k] * right[k][tx];
+        BARRIER;
+    }
+    c[y * n + x] = sum;
+}
+
+KERNEL mandelbrot(GLOBAL const float *data, GLOBAL float *out, int turns) {
+    uint seed = get_global_id(0) * 2654435761u + 1, steps = 0;
+    int most = 492 + (int)data[0];
+    for (int sample = 0; sample < turns; sample++) {
+        seed = seed * 1664525 + 1013904223;
+        float a = (seed >> 16) / 21845.f - 2, b = (seed & 65535) / 32768.f - 1, x = 0, y = 0;
+        for (int i = 0; i < most && x * x + y * y < 4; i++, steps++) {
+            float next = x * x - y * y + a;
+            y = 2 * x * y + b, x = next;
+        }
+    }
+    out[get_global_id(0)] = steps;
+}

@@ -90,11 +90,11 @@ class User(PlainProcess):
     def __init__(self, backend, address, token):
         super().__init__(backend, Served(backend, address, token))
 
-    def keep_busy(self, groups, start, stop, jobs=1):
+    def keep_busy(self, groups, start, stop, jobs=1, kernel="churn"):
         """Keep so many jobs queued, and cancel them on time. The device counts what really ran."""
         client, queue = self._device.client, deque()
         sizes = {"global_size": groups * GROUP, "local_size": GROUP}
-        step = self._device.program["churn"].step(self._answers, self._tally, _ROUNDS, **sizes)
+        step = self._device.program[kernel].step(self._answers, self._tally, _ROUNDS, **sizes)
         self._newly_done()
         charged = client.usage()[0].device_seconds
         sleep_until(start)

@@ -5,6 +5,7 @@ OVERHEAD = ("launches", "small_jobs", "arrays", "slow_link", "neighbours")
 
 NAMES = (
     "long_kernels",
+    "long_groups",
     *OVERHEAD,
     "sharing",
     "startup",
@@ -19,6 +20,7 @@ NAMES = (
 # The rows that the page leads with, by how their work and their peer begin.
 HEADLINES = {
     "A kernel of a second, sliced": ("Stencil", ""),
+    "One wave of long groups, paused": ("A grid-stride loop", ""),
     "The cost of `checked=True`": ("Memory-bound, checked", ""),
     "10,000 queued launches": ("10,000 queued launches and one wait, over TCP", "a loop"),
     "A 4 KiB job on the same host": ("A small job on the same host", ""),

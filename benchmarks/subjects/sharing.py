@@ -1,5 +1,6 @@
 """Two users' shares of one device."""
 
+import os
 import time
 
 from benchmarks.harness.users import LEAD, two_users
@@ -13,17 +14,20 @@ def measure(bench):
         for mix in _MIXES:
             title = " against ".join(f"{jobs} of {seconds * 1e3:g} ms" for seconds, jobs in mix)
             with bench.attempt(title):
-                _shares(bench, title, [light, heavy], mix, pace)
+                work = [(round(pace * seconds), jobs, "churn") for seconds, jobs in mix]
+                _shares(bench, title, [light, heavy], work)
+        wave = bench.pick(sycl=os.cpu_count(), cuda=132 * 8)
+        _shares(bench, "one long wave each", [light, heavy], [(wave, 1, "churn_on")] * 2)
 
 
-def _shares(bench, title, users, mix, pace):
+def _shares(bench, title, users, work):
     start = time.monotonic() + LEAD
     stop = start + bench.pick(sycl=10, cuda=8, quick=1)
     runs = [
-        user.keep_busy(round(pace * seconds), start, stop, jobs)
-        for user, (seconds, jobs) in zip(users, mix, strict=True)
+        user.keep_busy(groups, start, stop, jobs, kernel)
+        for user, (groups, jobs, kernel) in zip(users, work, strict=True)
     ]
     groups, _, charges = zip(*(run.result() for run in runs), strict=True)
     for measure, (light, heavy) in {"work done": groups, "time charged": charges}.items():
-        work, share = f"Weights 1 and 3, {title}: {measure}", 100 * light / (light + heavy)
-        bench.record(work, "%", [share], "the fair share", [25], compare="distance", at_most=3)
+        row, share = f"Weights 1 and 3, {title}: {measure}", 100 * light / (light + heavy)
+        bench.record(row, "%", [share], "the fair share", [25], compare="distance", at_most=3)

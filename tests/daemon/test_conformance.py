@@ -1,18 +1,32 @@
-"""One suite, in every language, on every device: whole, sliced, checked and split."""
+"""One suite, in every language, on every device: whole, sliced, paused, checked and split."""
 
 import math
+import os
 
 import numpy as np
 import pytest
 
 import kernq
 from tests.support import conformance, languages, portable, prebuilt
+from tests.support.daemon import ROOT, environment
 
 
 @pytest.fixture(scope="module")
 def fine(launcher, backend):
     """One group a slice."""
     with launcher(backend, slice_seconds=1e-9) as daemon:
+        yield daemon.start().connect()
+
+
+@pytest.fixture(scope="module")
+def restless(launcher, backend, tmp_path_factory):
+    """Kernels pause in every loop. They are built for that, so the cache is not shared."""
+    folders = [ROOT / "tests/support/restless", environment()["PYTHONPATH"]]
+    env, cache = (
+        {"PYTHONPATH": os.pathsep.join(map(str, folders))},
+        tmp_path_factory.mktemp("cache"),
+    )
+    with launcher(backend, env=env, cache_dir=cache, slice_seconds=0.004) as daemon:
         yield daemon.start().connect()
 
 
@@ -65,6 +79,17 @@ class TestConformance:
     def test_every_array_split(self, cramped, language, name):
         report, _ = run(cramped, language, name)
         assert any("was split" in note for note in report.notes)
+
+
+@pytest.mark.parametrize("language", [*languages.ALL, "spirv"])
+def test_paused_at_every_chance_and_at_random(restless, language):
+    paused = []
+    for name in conformance.CASES:
+        _, groups = run(restless, language, name)
+        run(restless, language, name)
+        paused += [name] * (run(restless, language, name)[0].slices > min(groups, 4))
+    assert {"reduce", "matmul"} <= set(paused)
+    run(restless, language, "matmul", checked=True)
 
 
 def test_a_range_of_a_split_buffer(cramped):

@@ -69,7 +69,9 @@ def test_a_crash_does_not_suggest_checking_when_that_is_on(gpu):
 
 def test_the_watchdog_names_the_group_size(daemon, common):
     daemon.reload(watchdog_seconds=0.5)
-    error = failure("WATCHDOG", common["hang"].run, np.zeros(2, "i4"), global_size=(2, 3))
+    error = failure(
+        "WATCHDOG", common["hang"].run, np.zeros(2, "i4"), global_size=(2, 3), split=False
+    )
     assert f"kernq chose local_size={tuple(error.details['local_size'])}." in error.message
 
 

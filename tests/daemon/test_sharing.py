@@ -46,7 +46,7 @@ def test_a_crash_a_hang_and_a_blow_up_leave_a_neighbour_alone(lab, ada, bo):
     lab.reload(watchdog_seconds=1.5, compile_memory="300MiB")
 
     failure("KERNEL_FAULT", theirs["crash"].run, 8, global_size=1)
-    failure("WATCHDOG", theirs["hang"].run, np.zeros(2, np.int32), global_size=64)
+    failure("WATCHDOG", theirs["hang"].run, np.zeros(2, np.int32), global_size=64, split=False)
     failure("COMPILE_LIMIT", portable.compile, bo, blow_up())
 
     assert not endless.done()
@@ -64,7 +64,7 @@ def test_a_hung_kernel_blocks_nobody(lab, ada, bo):
     add, data = portable.compile(ada)["add"], np.zeros(4, np.int32)
     add.run(data, 1, global_size=4)
     lab.reload(watchdog_seconds=3)
-    hung = portable.compile(bo)["hang"].submit(np.zeros(2, np.int32), global_size=1)
+    hung = portable.compile(bo)["hang"].submit(np.zeros(2, np.int32), global_size=1, split=False)
     wait_for(hung, "started")
     for _ in range(5):
         add.run(data, 1, global_size=4)

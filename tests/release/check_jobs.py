@@ -203,7 +203,7 @@ def test_a_time_limit(gpu):
 def test_the_watchdog_takes_buffers_and_leaves_programs(daemon, gpu, common):
     daemon.reload(watchdog_seconds=0.5)
     buffer, data = gpu.zeros(2, np.int32), np.zeros(4, np.int32)
-    failure("WATCHDOG", common["hang"].run, buffer, global_size=1)
+    failure("WATCHDOG", common["hang"].run, buffer, global_size=1, split=False)
     daemon.reload(watchdog_seconds=5)
     failure("BUFFER_LOST", buffer.read)
     failure("BUFFER_LOST", buffer.write, [1, 2])

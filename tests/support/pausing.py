@@ -30,7 +30,7 @@ class Pausable:
         self.why_no_pause = built.why_whole or built.why_no_pause.get(signature.symbol, "")
         self.polls = signature.polls
         self._module = bench.device.load(built.image, not built.why_whole)
-        self.kernel = self._module.kernel(signature, pausable=self.frame is not None)
+        self.kernel = self._module.kernel(signature, self.frame)
 
     def run_whole(self, arguments, grid):
         self.kernel.bind(arguments, grid).start((0, 0, 0), grid.groups, None).wait()

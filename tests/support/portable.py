@@ -62,7 +62,7 @@ KERNEL endure(GLOBAL uint *out) {
     if (x == 0) out[0] = 1;
 }
 
-KERNEL hang(GLOBAL volatile int *flag) { while (flag[0] == 0) flag[1] += 1; }
+KERNEL hang(GLOBAL volatile int *flag) { while (flag[0] == 0) {} }
 
 KERNEL crash(ulong address) { *(GLOBAL volatile int *)address = 1; }
 """

@@ -98,6 +98,12 @@ def _stop_signal(bench: Bench) -> str:
     return _in_slices(_long_launch(bench, idle_share=63))
 
 
+def _pausing(bench: Bench) -> str:
+    if why := bench.kernels["power"].limits().why_no_pause:
+        raise WrongError(f"A plain loop cannot pause, because {why}.")
+    return f"one group: {_in_slices(_long_launch(bench, idle_share=0, items=64))}"
+
+
 def _checked_mode(bench: Bench) -> str:
     out, number = np.zeros(1000, np.int32), bench.kernels["number"]
     number.run(out, 0, global_size=len(out), checked=True)
@@ -136,6 +142,7 @@ TRIALS: dict[str, Callable[[Bench], str]] = {
     "work-groups": _groups,
     "slices": _slices,
     "stop signal": _stop_signal,
+    "pausing": _pausing,
     "checked mode": _checked_mode,
     "pointer tables": _pointer_tables,
     "split arrays": _split_arrays,
@@ -143,9 +150,9 @@ TRIALS: dict[str, Callable[[Bench], str]] = {
 }
 
 
-def _long_launch(bench: Bench, idle_share: int) -> kernq.Report:
-    """Run many waves of groups for about `_LONG_SECONDS`, behind some that are idle."""
-    items = min(bench.info.compute_units * (32768 if bench.info.is_gpu else 4096), 1 << 23)
+def _long_launch(bench: Bench, idle_share: int, items: int = 0) -> kernq.Report:
+    """Run many waves of groups, or `items`, for about `_LONG_SECONDS`, behind some idle ones."""
+    items = items or min(bench.info.compute_units * (32768 if bench.info.is_gpu else 4096), 1 << 23)
     seeds = np.arange(1, 2 * items, 2, dtype=np.uint32)
 
     def run(rounds: int, idle: int) -> kernq.Report:

@@ -28,6 +28,9 @@ from msgspec import Struct
 
 FRESH, LEAVE, FIRST_SLOT = range(3)
 
+TAKEN = 0xFFFF_FFFF
+"""The host writes this for the owner of a slot that is in use. No key is near it."""
+
 MAX_FUEL = 1 << 30
 MAX_ORDERS = 1 << 16
 ALIGNMENT = 16  # of a slot, and of each local-memory argument's part in it
@@ -58,6 +61,9 @@ class Frame(Struct, frozen=True):
     item_bytes: int  # for each work-item
     group_bytes: int  # for each group, with the local memory that the kernel declares
     portable: bool  # it holds no address, so it fits wherever the kernel's arguments then lie
+    tied: tuple[int, ...] = ()  # the parameters that, even so, must keep their values
+    scratch_bytes: int = 0  # local memory that it needs after the launch's own, or it never pauses
+    reads_clock: bool = False  # so a loop may end though its turns change nothing
 
     def slot_bytes(self, group_size: int, local_sizes: Sequence[int]) -> int:
         """`local_sizes` are those of the local memory that the launch asks for."""

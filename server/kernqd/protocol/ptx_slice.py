@@ -13,9 +13,13 @@ STAMP_KERNEL = f"{PREFIX}stamp"
 Only the device knows when a queued piece can begin, so this is queued just ahead of the piece.
 """
 
+BEGIN = f"{PREFIX}begin"
+"""The label at which a sliceable kernel's own code starts."""
+
 OFFSET_REGISTERS = tuple(f"kernq_global_offset_{axis}" for axis in "xyz")
 """PTX has no global offset. Code that wants one sets these to zero, and slicing makes them true."""
 
+PIECE = f"{PREFIX}piece"
 LAYOUT = struct.Struct("<3I I 3I 4x 3Q 3Q Q Q")
 """The last parameter of every sliceable kernel. The offsets of its fields follow."""
 

@@ -139,7 +139,7 @@ class RunServer:
         build, kernels = zlib.crc32(request.image), {}
         for signature in request.kernels:
             frame = request.frames.get(signature.symbol)
-            kernel = module.kernel(signature, pausable=frame is not None)
+            kernel = module.kernel(signature, frame)
             kernels[signature.symbol] = LoadedKernel(
                 kernel, signature, frame, request.stateful, build
             )

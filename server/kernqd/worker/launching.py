@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import Slice, Slicer, WaveLimit
 from kernqd.protocol.pausing import Frame, RoomLayout
-from kernqd.protocol.plan import Geometry, Launch
+from kernqd.protocol.plan import Geometry, Launch, Pointers, View
 from kernqd.protocol.signature import Signature
 from kernqd.protocol.work import Open, Start
 from kernqd.worker.devices import interface
@@ -99,7 +99,7 @@ class Launching:
             return
         if groups.build != self._loaded.build:
             raise Unfit("its kernel has been built anew")
-        if not (self._loaded.frame and self._loaded.frame.portable):
+        if not self._holds_no_address():
             raise Unfit("its paused work-items hold addresses")
         if not isinstance(slices, PausingSlices) or len(groups.numbers) > slices.room.layout.slots:
             raise Unfit("there is no room for its paused work-groups")
@@ -147,6 +147,7 @@ class Launching:
         groups, slots = self._step.geometry.groups, room.layout.slots
         slicer = PausingSlicer(groups, slots=slots, **self._options(launch))
         hidden = loaded.stateful and loaded.signature.uses_state
+        hidden |= bool(loaded.frame and loaded.frame.reads_clock)
         written = None if hidden else [(slot.memory, 0, slot.size) for slot in setting.slots]
         seconds = setting.start.watchdog_seconds
         return PausingSlices(launch, slicer, setting.meter, room, seconds, written)
@@ -164,6 +165,13 @@ class Launching:
             "span": step.tile.groups if step.tile else None,
             "stoppable": config.device.stoppable,
         }
+
+    def _holds_no_address(self) -> bool:
+        """Virtual addresses are the same in every worker, but the table that they go by is not."""
+        frame, step = self._loaded.frame, self._step
+        moved = {n for n, each in enumerate(step.arguments) if isinstance(each, View | Pointers)}
+        moved = {len(step.arguments)} if step.virtual else moved
+        return frame is not None and frame.portable and moved.isdisjoint(frame.tied)
 
     def _has_new_values(self) -> bool:
         """Its last speed says little if it was passed other numbers then."""

@@ -6,11 +6,10 @@ import numpy as np
 
 from kernqd.core.scheduling.resuming import Numbers, Outcome
 from kernqd.core.scheduling.slices import Slice
-from kernqd.protocol.pausing import RoomLayout
+from kernqd.protocol.pausing import TAKEN, RoomLayout
 from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Pause, Piece
 from kernqd.worker.heap import Heap
 
-_TAKEN = 0xFFFF_FFFF  # no group's key
 _NO_CLAIMS: Numbers = np.empty(0, np.intp)
 
 
@@ -26,7 +25,7 @@ class Room:
     def pause_for(self, slice: Slice, held: Numbers | None = None) -> Pause:
         """Make ready for a slice. `held` has a negative number for each free slot."""
         if held is not None and (slice.orders is not None or self._has_owners):
-            owners = np.where(held < 0, 0, _TAKEN).astype(np.uint32)
+            owners = np.where(held < 0, 0, TAKEN).astype(np.uint32)
             table = owners if slice.orders is None else np.concatenate([owners, slice.orders])
             self.memory.write(0, table.data.cast("B"))
             self._has_owners = slice.orders is not None

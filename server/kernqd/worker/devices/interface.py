@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
-from kernqd.protocol.pausing import MAX_FUEL, RoomLayout
+from kernqd.protocol.pausing import MAX_FUEL, Frame, RoomLayout
 from kernqd.protocol.signature import Signature, Triple
 
 PIECES_IN_FLIGHT = 2
@@ -154,7 +154,7 @@ class Kernel(Protocol):
 
 
 class Module(Protocol):
-    def kernel(self, signature: Signature, pausable: bool = False) -> Kernel: ...
+    def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel: ...
 
     def variable(self, symbol: str) -> Memory:
         """Return a global variable's memory, or raise `UNSUPPORTED`. Freeing it does nothing."""

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from kernqd.compiler.ir.ptx import isolation, slicing, virtual
+from kernqd.compiler.ir.ptx import isolation, pausing, slicing, virtual
 from kernqd.compiler.ir.ptx.description import describe
 from kernqd.compiler.ir.ptx.graph import Graph
 from kernqd.compiler.ir.ptx.reader import read
 from kernqd.compiler.ir.ptx.traits import SYSTEM_CALLS
 from kernqd.compiler.ir.ptx.writer import write
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature
 
 
@@ -32,6 +33,11 @@ def isolate(code: bytes, symbols: Collection[str]) -> bytes:
 
 def make_sliceable(code: bytes, stoppable: bool = True) -> bytes:
     return write(slicing.make_sliceable(read(code), stoppable))
+
+
+def make_pausable(code: bytes) -> tuple[bytes, dict[str, Frame | str]]:
+    module, verdicts = pausing.make_pausable(read(code))
+    return write(module), verdicts
 
 
 def make_virtual(code: bytes) -> bytes:

@@ -79,6 +79,9 @@ class Graph:
                     leaves.append(referrer)
         return {name for name, count in waiting.items() if count}
 
+    def is_cyclic(self, name: str) -> bool:
+        return name in self.reach(self._edges.get(name, ()))
+
     def _scan(self, owner: str, statement: Statement) -> None:
         if isinstance(statement, Instruction):
             names = list(statement.names())

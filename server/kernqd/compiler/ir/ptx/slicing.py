@@ -26,7 +26,7 @@ from kernqd.protocol import marks, ptx_slice
 from kernqd.protocol.signature import Signature
 
 _K = ptx_slice.PREFIX
-_PIECE = f"{_K}piece"
+_PIECE = ptx_slice.PIECE
 
 # A helper cannot see its kernel's parameters, and giving it more would break indirect calls. It
 # finds a copy of the first fields in shared memory, at the same offsets.
@@ -112,7 +112,7 @@ def make_sliceable(module: Module, stoppable: bool = True) -> Module:
                 copied = copy_bytes if item.name in need_copy else 0
                 # The vote would add a tenth to the life of a brief block, which cannot be late.
                 prologue = _LEAVE_IF_LATE if stoppable and not is_brief(item) else ""
-                prologue += _prologue(signatures[item.name], copied)
+                prologue += f"{_prologue(signatures[item.name], copied)} {ptx_slice.BEGIN}:"
             item = _rewrite(item, prologue, module)
         items.append(item)
     return replace(module, items=(*items, stamp))
@@ -276,7 +276,7 @@ def _with_whole_grid(instruction: Instruction, in_kernel: bool) -> Iterator[Stat
         for operand in instruction.operands
     )
     yield Directive(("{",), instruction.line)
-    yield from read_statements(f".reg .u32 {_K}origin;" + "".join(needed.values()))
+    yield from read_statements("".join(needed.values()))
     yield replace(instruction, operands=operands)
     yield Directive(("}",))
 
@@ -294,7 +294,8 @@ def _compute(target: str, register: str, axis: str, in_kernel: bool) -> str:
     if register == "%nctaid":
         return f"ld.{space}.u32 {target}, [{block} + {ptx_slice.GROUPS + offset}];"
     return f"""
-        ld.{space}.u32 {_K}origin, [{block} + {ptx_slice.ORIGIN + offset}];
-        mov.u32 {target}, %ctaid.{axis};
-        add.u32 {target}, {target}, {_K}origin;
+        .reg .u32 {target}_origin, {target}_within;
+        ld.{space}.u32 {target}_origin, [{block} + {ptx_slice.ORIGIN + offset}];
+        mov.u32 {target}_within, %ctaid.{axis};
+        add.u32 {target}, {target}_within, {target}_origin;
     """

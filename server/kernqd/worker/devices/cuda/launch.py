@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from kernq.errors import Reason
 from kernqd.protocol import ptx_slice
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Triple
 from kernqd.worker.devices import marks
 from kernqd.worker.devices.cuda.driver import checked, finish, new_stream
@@ -85,7 +86,7 @@ class Entry:
     function: Any
     stamp: Any | None  # the module's kernel that sets deadlines; None if it is not sliceable
     cooperative: bool
-    pausable: bool
+    frame: Frame | None
 
 
 class CudaPiece:
@@ -103,8 +104,11 @@ class CudaPiece:
 
 
 class CudaLaunch:
-    def __init__(self, entry: Entry, values: list[bytes], grid: Grid, wave: int) -> None:
+    def __init__(
+        self, entry: Entry, values: list[bytes], grid: Grid, wave: int, pauses: bool
+    ) -> None:
         self.wave = wave
+        self._pauses = pauses
         self._entry = entry
         self._grid = grid
         sizes = zip(grid.groups, grid.local_size, grid.global_size, strict=True)
@@ -112,7 +116,7 @@ class CudaLaunch:
         ends = zip(grid.block_offset, grid.local_size, grid.global_size, strict=True)
         self._end = [first * local + size for first, local, size in ends]
         added = [] if entry.stamp is None else [bytes(ptx_slice.LAYOUT.size)]
-        self._arguments = _Arguments(values + added + [bytes(_PAUSE.size)] * entry.pausable)
+        self._arguments = _Arguments(values + added + [bytes(_PAUSE.size)] * bool(entry.frame))
         self._place = len(values)
         self._whole: Callable[[], Any] | None = None
 
@@ -175,8 +179,10 @@ class CudaLaunch:
                 lane.marks_address,
                 lane.deadline_address if timed else 0,
             )
-        if entry.pausable:
-            fields = (*pause.fields(_TIMED_FUEL), pause.room.address) if pause else (*NO_PAUSE, 0)
+        if entry.frame:
+            fields: tuple[int, ...] = (*NO_PAUSE, 0)
+            if pause and self._pauses:
+                fields = (*pause.fields(_TIMED_FUEL), pause.room.address)
             _PAUSE.pack_into(self._arguments.values[-1], 0, *fields)
         shape = (*groups, *grid.local_size, grid.shared_bytes)
         call = (entry.function, *shape, lane.stream, self._arguments.address)

@@ -12,6 +12,7 @@ from cuda.bindings import driver as cu
 from kernq.errors import Error, Reason
 from kernqd.protocol import ptx_slice
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
+from kernqd.protocol.pausing import Frame, aligned
 from kernqd.protocol.signature import Signature
 from kernqd.worker.devices.cuda.driver import checked
 from kernqd.worker.devices.cuda.launch import CudaLaunch, Entry, Lanes
@@ -44,11 +45,11 @@ class CudaModule:
         self._module = checked(cu.cuModuleLoadData(image), Reason.UNSUPPORTED)
         self._stamp = self._function(ptx_slice.STAMP_KERNEL) if sliceable else None
 
-    def kernel(self, signature: Signature, pausable: bool = False) -> CudaKernel:
+    def kernel(self, signature: Signature, frame: Frame | None = None) -> CudaKernel:
         checked(cu.cuCtxSetCurrent(self._context))
         function = self._function(signature.symbol)
         entry = Entry(
-            self._context, self._lanes, function, self._stamp, signature.cooperative, pausable
+            self._context, self._lanes, function, self._stamp, signature.cooperative, frame
         )
         return CudaKernel(self._device, entry, signature)
 
@@ -97,6 +98,11 @@ class CudaKernel:
     def bind(self, arguments: Sequence[Argument], grid: Grid) -> CudaLaunch:
         values, shared_bytes = _laid_out(arguments, grid.shared_bytes)
         self._check_shared(shared_bytes, grid.shared_bytes)
+        pauses = self._entry.frame is not None
+        if self._entry.frame and (scratch := self._entry.frame.scratch_bytes):
+            with_scratch = aligned(shared_bytes) + scratch
+            pauses = self.limits.local_bytes + with_scratch <= self._device.local_memory
+            shared_bytes = with_scratch if pauses else shared_bytes
         grid = replace(grid, shared_bytes=shared_bytes)
         # The driver would read as many bytes as the kernel declares, whatever is there.
         if (sizes := [len(value) for value in values]) != self._sizes:
@@ -117,7 +123,7 @@ class CudaKernel:
                 groups=blocks,
                 max_groups=wave,
             )
-        return CudaLaunch(self._entry, values, grid, wave)
+        return CudaLaunch(self._entry, values, grid, wave, pauses)
 
     def _wave(self, threads: int, shared_bytes: int) -> int:
         if (threads, shared_bytes) not in self._waves:

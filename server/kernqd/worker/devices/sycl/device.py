@@ -12,6 +12,7 @@ from typing import cast
 from kernq.errors import Error, Reason
 from kernqd.protocol import inside, pausing, spirv_slice
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature, Triple
 from kernqd.worker.devices import interface
 from kernqd.worker.devices.interface import NO_PAUSE, Argument, Grid, Interior, LocalMemory, Pause
@@ -78,8 +79,8 @@ class Module:
         self._program = program
         self._sliceable = sliceable
 
-    def kernel(self, signature: Signature, pausable: bool = False) -> Kernel:
-        return Kernel(self._device, self._program, signature, self._sliceable, pausable)
+    def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel:
+        return Kernel(self._device, self._program, signature, self._sliceable, frame is not None)
 
     def variable(self, symbol: str) -> Memory:
         raise Error(
