@@ -84,7 +84,7 @@ def count(block, runs, width, height):
 
 @kernel("""void toil(int *runs, int *launches, const float *seconds) {
     for (long start = clock64(); clock64() - start < seconds[blockIdx.x] * 1e9;) {}
-    atomicAdd(&runs[blockIdx.x], 1), launches[blockIdx.x] = 0;
+    atomicAdd(&runs[blockIdx.x], 1), launches[blockIdx.x] = __activemask();  // so it cannot pause
 }""")
 def toil(block, runs, launches, seconds):
     """Each block notes which of the driver's launches it ran in."""
