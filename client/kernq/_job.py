@@ -33,17 +33,20 @@ def start_job(
     batch = Batch(session)
     if not isinstance(steps, Iterable):
         raise invalid("Give a list of steps.")
-    steps, message = list(steps), ClientMessage()
+    message = ClientMessage()
     request = message.submit.add(id=os.urandom(8).hex(), quiet=quiet, detach=detach)
     if dry_run:
         request.dry_run = True
     if time_limit is not None:
         request.time_limit = seconds(time_limit)
-    for number, step in enumerate(steps):
+    # No list is made of them: so many new objects would set off the collector of cycles.
+    step, coming = None, iter(steps)
+    for step in coming:
         try:
             batch.add(step)
         except Error as error:
-            raise at_step(error, number, len(steps)) from None
+            number = len(batch.calls)
+            raise at_step(error, number, number + 1 + sum(1 for _ in coming)) from None
     for resource in () if dry_run else batch.resources:
         resource.flush()
     sent = batch.finish(request)
@@ -56,8 +59,8 @@ def start_job(
     except BaseException:
         follower.abandon(interrupted())
         raise
-    alone = steps[0] if len(steps) == 1 else None
-    label = alone.kernel.name if isinstance(alone, Launch) else counted(len(steps), "step")
+    count = len(batch.calls)
+    label = step.kernel.name if count == 1 and isinstance(step, Launch) else counted(count, "step")
     return Job(follower, label, session)
 
 
