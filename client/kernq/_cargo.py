@@ -13,7 +13,10 @@ from kernq.session.delivery import Delivery, JobArray
 from kernq.session.pack import Pack, room_for
 from kernq.session.session import Session
 from kernq.session.updates import Updates
-from kernq.wire.protocol import WINDOW_BYTES
+from kernq.wire.protocol import SCRIPT_INLINE_BYTES, WINDOW_BYTES
+
+BATCH_BYTES = SCRIPT_INLINE_BYTES // 2
+"""What a queue's batch may carry. A larger write is a batch of its own, and follows it."""
 
 _MANY_ARRAYS = 8
 _SMALL_BYTES = 1 << 20
@@ -42,7 +45,7 @@ def load(
     forms, size = [], 0
     for array in arrays:
         host = array.host
-        if array.on_host or size + host.size <= room:
+        if (array.on_host and host.size <= BATCH_BYTES) or size + host.size <= room:
             array.inline, size = True, size + host.size + -host.size % 64
         form = ArrayForm(
             host.dtype, host.shape, array.upload, array.download, array.inline, array.on_host

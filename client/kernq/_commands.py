@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 
 from kernq._batch import Batch
+from kernq._cargo import BATCH_BYTES
 from kernq._job import Interruptible, interrupted
 from kernq._records import Report
 from kernq._templates import Packer
@@ -16,13 +17,12 @@ from kernq.session.link import check_not_forked
 from kernq.session.pipeline import Resource
 from kernq.session.session import Session
 from kernq.v1.service_pb2 import ClientMessage
-from kernq.wire.protocol import SCRIPT_INLINE_BYTES
 
 # A batch is sent when it is full. The first few are small, so that the device starts early.
 _FIRST_COMMANDS, _MOST_COMMANDS = 64, 1024
-BATCH_BYTES = SCRIPT_INLINE_BYTES // 2
 # Beyond these, the caller is held back.
 _BATCHES_IN_FLIGHT, _BYTES_IN_FLIGHT = 16, 32 << 20
+BYTES_ASIDE = 256 << 20  # of large writes, which wait in the client
 
 Put = Callable[[Batch], object]
 
@@ -172,7 +172,10 @@ class Commands:
         """Others may flush this queue at any time, so only a new batch is ever refused outright."""
         batches = self.follower.batches.copy() if self.follower else ()
         size = sum(batch.size for batch in batches)
-        return len(batches) < slack * _BATCHES_IN_FLIGHT and size < slack * _BYTES_IN_FLIGHT
+        aside = sum(batch.delivery.bytes_to_upload for batch in batches)
+        return max(len(batches) / _BATCHES_IN_FLIGHT, size / _BYTES_IN_FLIGHT) < slack and (
+            aside <= BYTES_ASIDE
+        )
 
     def _forget_batch(self) -> None:
         self._batch, self.prepared = None, {}

@@ -174,7 +174,7 @@ class Job:
 
     def _await_acceptance(self) -> None:
         """Return once the job is queued and no longer reads the caller's arrays."""
-        follower, needs_upload = self._follower, self._follower.delivery.needs_upload
+        follower, needs_upload = self._follower, self._follower.delivery.bytes_to_upload > 0
 
         def settled() -> bool:
             if follower.outcome is not None or not follower.accepted:

@@ -11,7 +11,8 @@ from numpy.typing import ArrayLike, NDArray
 from kernq._arguments import Directed, Local
 from kernq._batch import Batch
 from kernq._buffer import Buffer
-from kernq._commands import BATCH_BYTES, Commands
+from kernq._cargo import BATCH_BYTES
+from kernq._commands import BYTES_ASIDE, Commands
 from kernq._job import seconds, start_job
 from kernq._memory import DeviceArray
 from kernq._program import GEOMETRY_WORDS, Kernel
@@ -71,10 +72,10 @@ class Queue:
     def write(self, buffer: Buffer, array: ArrayLike) -> None:
         """Replace a buffer's contents. The array may be changed as soon as this returns.
 
-        One over 4 MiB is not copied aside, so this waits for the commands before it.
+        It is copied aside. One over 256 MiB is not, and so holds the caller back.
         """
         source = _buffer(buffer, "write")._source(array)
-        if source.size <= BATCH_BYTES:
+        if source.size <= BYTES_ASIDE:
             copy = HostArray(source.array.copy(), "The array")
             self._commands.add(lambda batch: batch.add_write(buffer, copy), source.size)
         elif self._commands.drain():

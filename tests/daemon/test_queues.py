@@ -304,6 +304,27 @@ def test_large_reads_and_writes_keep_their_place(gpu, common):
     np.testing.assert_array_equal(result, host + (host >= 1 << 19))
 
 
+def test_large_writes_wait_for_nothing(gpu, common):
+    host = np.arange(7 << 20, dtype=np.uint32)
+    data, seen = gpu.zeros(len(host) + 2, np.uint32), gpu.zeros((3, 1), np.uint32)
+    blocker = common["endure"].submit(data, **ENDLESS)
+    with gpu.queue() as queue:
+        for number in range(3):
+            host += 1
+            queue.write(data[1:-1], host)
+            queue.copy(data[1:2], to=seen[number])
+        right, host[:] = host.copy(), 0
+        blocker.cancel()
+    assert seen.read().tolist() == [[1], [2], [3]]
+    np.testing.assert_array_equal(data.read(), np.pad(right, 1))
+
+    queue.launch(common["endure"], data, **ENDLESS)
+    queue.write(data[1:-1], host)
+    gpu.cancel(running(gpu).id)
+    failure("CANCELLED", queue.wait)
+    np.testing.assert_array_equal(data[1:-1].read(), right)
+
+
 def test_threads_may_share_a_queue(gpu, common):
     data, queue = gpu.zeros((4, 1), np.int32), gpu.queue()
 

@@ -13,7 +13,8 @@ from functools import partial
 import numpy as np
 
 from kernq._buffer import Buffer
-from kernq._commands import BATCH_BYTES, Commands
+from kernq._cargo import BATCH_BYTES
+from kernq._commands import Commands
 from kernq._records import Report
 from kernq._script import CopyForm, FillForm
 from kernq._steps import Encoded

@@ -67,9 +67,9 @@ class Delivery:
         self._shut = False
 
     @property
-    def needs_upload(self) -> bool:
-        """Some input is sent whole, and only when the daemon asks for it."""
-        return any(a.upload and not (a.inline or a.tiled) for a in self._arrays)
+    def bytes_to_upload(self) -> int:
+        """The size of the inputs that are sent whole, and only when the daemon asks for them."""
+        return sum([a.host.size for a in self._arrays if a.upload and not (a.inline or a.tiled)])
 
     def enclose(self, request: job_pb2.JobRequest) -> int:
         """Add the inline inputs to the request or its window. Count the bytes in messages."""

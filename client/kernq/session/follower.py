@@ -217,10 +217,11 @@ class JobFollower:
             self._guarded(self._finish, finished)
 
     def _move(self, event: job_pb2.JobEvent) -> None:
+        delivery = self.batches[0].delivery
         if event.HasField("upload"):
-            self.delivery.upload(self._link.client_id, event.upload.parts)
+            delivery.upload(self._link.client_id, event.upload.parts)
         else:
-            self.delivery.download(self._link.client_id, event.download.parts)
+            delivery.download(self._link.client_id, event.download.parts)
         self._moved.append(event.sequence)
         self._link.send(ClientMessage(moved=[Moved(job_id=self.id, sequence=event.sequence)]))
         with self.lock:

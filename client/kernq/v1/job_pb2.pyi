@@ -183,7 +183,9 @@ class Array(google.protobuf.message.Message):
     description: builtins.str
     """Kept with a detached job's results for the client's own use, such as a record's fields."""
     on_host: builtins.bool
-    """An inline array that takes no device memory, so that only a copy may name it."""
+    """It takes no device memory, so only a copy may name it. Unless it is inline, that copy is all of
+    its batch, and the client is asked to upload it straight into the copy's target.
+    """
     @property
     def layout(self) -> kernq.v1.buffer_pb2.Layout: ...
     def __init__(

@@ -20,6 +20,8 @@ from kernqd.settings import Settings
 
 _LOOK_SECONDS = 0.002
 
+_numbers = itertools.count()
+
 
 class Extent(NamedTuple):
     """Some bytes of one of the job's arrays, and where they are kept."""
@@ -43,13 +45,12 @@ class Exchange:
 
     def __init__(self, job: Job, holdings: Holdings, settings: Settings) -> None:
         self._job, self._holdings, self._settings = job, holdings, settings
-        self._numbers = itertools.count()
         self._transfers: set[Transfer] = set()
 
     def offer(self, extents: Iterable[Extent]) -> Transfer:
         transfer = Transfer({}, [])
         for extent in extents:
-            id = f"{self._job.id}/{next(self._numbers)}"
+            id = f"{self._job.id}/{next(_numbers)}"
             transfer.holders[id] = extent.holder
             transfer.parts.append(events.Part(*extent[:3], id, extent.offset))
         self._holdings.offered |= transfer.holders

@@ -77,6 +77,8 @@ class Job:
             self.on_release()
         if self.ended:
             self.weigh(-self._footprint)
+            if isinstance(self.outcome, events.Finished):
+                self.outcome.arrays.clear()  # The next job can then use the same pages.
 
     def emit(self, event: events.Event) -> int:
         if self.ended:

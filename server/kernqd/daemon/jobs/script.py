@@ -99,6 +99,8 @@ class CheckedScript:
         self._upload_sizes = [array.size for array in self.uploads]
         self.upload_bytes = sum(self._upload_sizes)
         self.all_inline = len(inline) == len(self.arrays)
+        self.is_write = any(array.on_host and not array.inline for array in self.arrays)
+        """It is only a copy into a buffer, from an array that the client sends when asked."""
         self.warnings: dict[str, None] = {}
         self._script = script
         self._needs = [buffer.movable for buffer in self.buffers if buffer.movable]
@@ -171,7 +173,9 @@ class CheckedScript:
             raise malformed(f"it has more than {most} bytes inline")
         if self.inline and (self._tiled or request.detach):
             raise malformed("a job that is tiled or detached may have no inline arrays")
-        if not request.last and (request.detach or not self.all_inline):
+        if self.is_write:
+            self._check_write(request)
+        elif not request.last and (request.detach or not self.all_inline):
             raise malformed("a queue cannot be detached, and all its arrays must be inline")
         if self._tiled and request.detach:
             raise Error(
@@ -208,6 +212,17 @@ class CheckedScript:
             f"An array of {show_size(max(large))} was split over several allocations, because "
             f"max_allocation is {show_size(most)}."
         ]
+
+    def _check_write(self, request: Request) -> None:
+        match self.arrays, self.steps, request.order:
+            case [array], [plan.Copy(source, target)], [0] if array.upload and not array.download:
+                if (
+                    source == plan.View(0, 0, array.layout.size)
+                    and target.slot
+                    and not request.detach
+                ):
+                    return
+        raise malformed("an array on the host that is not inline must be its batch's one copy")
 
     async def _launch(self, launch: Launch) -> BoundLaunch:
         program = self.programs[launch.program_id]

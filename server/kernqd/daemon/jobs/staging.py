@@ -46,6 +46,9 @@ class Staging:
             await self._plan()
             return
         await self._plan_and_wait()
+        if self._script.is_write:
+            await self._write()
+            return
         await self._place_arrays()
         await self._run_steps()
         if self._refusal:
@@ -138,6 +141,16 @@ class Staging:
             await self._spool.load(inputs)
         elif inputs:
             await self._exchange.wait(self._exchange.ask(events.Upload, _whole(inputs)))
+
+    async def _write(self) -> None:
+        """Have the client write to a buffer, by a name that does not wait for this very batch."""
+        (copy,), (buffer,) = self._script.steps, self._script.buffers
+        assert isinstance(copy, plan.Copy)
+        buffer.check_alive()
+        alias = Buffer(buffer.device, buffer.worker, buffer.handle, buffer.layout)
+        extent = Extent(0, 0, copy.target.size, alias, copy.target.offset)
+        self._batch.began = True
+        await self._exchange.wait(self._exchange.ask(events.Upload, [extent]))
 
     async def _allocate(self, layout: Layout, zeros: bool = True) -> Buffer:
         worker = self._batch.worker

@@ -152,7 +152,7 @@ def _array(message: job_pb2.Array, has_data: bool) -> Array:
         message.halo,
         message.name[:256],
         message.description,
-        message.on_host and message.inline,
+        message.on_host,
     )
     if len(message.data) != array.layout.size * (has_data and array.inline and array.upload):
         raise malformed("an array's data does not fit its layout")
