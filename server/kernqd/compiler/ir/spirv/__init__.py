@@ -10,6 +10,7 @@ from kernqd.compiler.ir.spirv import (
     host_access,
     isolation,
     linker,
+    pausing,
     plain,
     signature,
     slicing,
@@ -17,6 +18,7 @@ from kernqd.compiler.ir.spirv import (
 )
 from kernqd.compiler.ir.spirv.binary import read, read_several, write
 from kernqd.compiler.ir.spirv.demands import Demands, demands
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature
 
 
@@ -58,6 +60,11 @@ def isolate(code: bytes, symbols: Collection[str]) -> bytes:
 
 def make_sliceable(code: bytes, stoppable: bool = True) -> bytes:
     return write(slicing.make_sliceable(read(code), stoppable))
+
+
+def make_pausable(code: bytes) -> tuple[bytes, dict[str, Frame | str]]:
+    module, outcomes = pausing.make_pausable(read(code))
+    return write(module), outcomes
 
 
 def make_plain(code: bytes) -> bytes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -158,26 +158,37 @@ class Module:
     def references(self, instruction: Instruction) -> list[int]:
         """List the ids among an instruction's operands. Literals can look just like them."""
         words = instruction.operands
-        ids: list[int] = []
+        return [words[at] for at in self._id_positions(instruction)]
+
+    def renamed(self, instruction: Instruction, names: Mapping[int, int]) -> Instruction:
+        """Replace those ids among an instruction's operands that `names` has."""
+        words = list(instruction.operands)
+        for at in self._id_positions(instruction):
+            words[at] = names.get(words[at], words[at])
+        return instruction._replace(operands=tuple(words))
+
+    def _id_positions(self, instruction: Instruction) -> list[int]:
+        words = instruction.operands
+        positions: list[int] = []
         at = 0
         for kind in LAYOUTS[instruction.op].lstrip("TR"):
             if kind == "*":
-                ids += words[at:]
+                positions += range(at, len(words))
             elif kind == "m":
-                ids += _memory_ids(words[at:])
+                positions += _memory_ids(words, at)
             elif kind == "?":
-                ids += self._dependent_ids(instruction, words[at:])
+                positions += self._dependent_ids(instruction, range(at, len(words)))
             elif at >= len(words):
                 raise malformed(f"an instruction with opcode {instruction.op} lacks operands")
             elif kind == "s":
                 at = decode_string(words, at)[1]
             else:
                 if kind == "i":
-                    ids.append(words[at])
+                    positions.append(at)
                 at += 1
-        return ids
+        return positions
 
-    def _dependent_ids(self, instruction: Instruction, rest: Words) -> Sequence[int]:
+    def _dependent_ids(self, instruction: Instruction, rest: range) -> Sequence[int]:
         words = instruction.operands
         match instruction.op:
             case Op.EXT_INST:
@@ -185,7 +196,7 @@ class Module:
             case Op.SPEC_CONSTANT_OP:
                 if words[0] == Op.SPEC_CONSTANT_OP or not LAYOUTS.get(words[0], "").startswith("T"):
                     raise malformed(f"opcode {words[0]} cannot make a constant")
-                return self.references(Instruction(words[0], rest))
+                return [1 + at for at in self._id_positions(Instruction(words[0], words[1:]))]
             case Op.SWITCH:  # pairs of a literal, as wide as the selector, and a label
                 selector = self.type_of(words[0]) if words[0] in self.definitions else None
                 if selector is None or selector.op != Op.TYPE_INT or not selector.operands:
@@ -195,12 +206,11 @@ class Module:
                 return rest[1:]
 
 
-def _memory_ids(words: Words) -> list[int]:
-    ids: list[int] = []
-    at = 0
+def _memory_ids(words: Words, at: int) -> list[int]:
+    positions: list[int] = []
     while at < len(words):
         mask = words[at]
         start = at + 1 + bool(mask & Access.ALIGNED)
         at = start + (mask & ACCESSES_WITH_ID).bit_count()
-        ids += words[start:at]
-    return ids
+        positions += range(start, min(at, len(words)))
+    return positions

@@ -73,30 +73,51 @@ class Op(IntEnum):
     COMPOSITE_EXTRACT = 81
     COMPOSITE_INSERT = 82
     COPY_OBJECT = 83
+    CONVERT_F_TO_U = 109
     U_CONVERT = 113
+    S_CONVERT = 114
     CONVERT_PTR_TO_U = 117
     CONVERT_U_TO_PTR = 120
+    PTR_CAST_TO_GENERIC = 121
+    GENERIC_CAST_TO_PTR = 122
     BITCAST = 124
     I_ADD = 128
     I_SUB = 130
     I_MUL = 132
+    U_DIV = 134
+    S_DIV = 135
+    U_MOD = 137
     LOGICAL_EQUAL = 164
+    LOGICAL_NOT_EQUAL = 165
     LOGICAL_OR = 166
     LOGICAL_AND = 167
     LOGICAL_NOT = 168
     SELECT = 169
     I_EQUAL = 170
     I_NOT_EQUAL = 171
+    U_GREATER_THAN = 172
+    S_GREATER_THAN = 173
+    U_GREATER_THAN_EQUAL = 174
+    S_GREATER_THAN_EQUAL = 175
     U_LESS_THAN = 176
+    S_LESS_THAN = 177
+    U_LESS_THAN_EQUAL = 178
+    S_LESS_THAN_EQUAL = 179
     SHIFT_RIGHT_LOGICAL = 194
+    SHIFT_RIGHT_ARITHMETIC = 195
     SHIFT_LEFT_LOGICAL = 196
+    BITWISE_OR = 197
     BITWISE_AND = 199
+    BIT_COUNT = 205
     CONTROL_BARRIER = 224
     MEMORY_BARRIER = 225
     ATOMIC_LOAD = 227
     ATOMIC_STORE = 228
     ATOMIC_EXCHANGE = 229
+    ATOMIC_COMPARE_EXCHANGE = 230
     PHI = 245
+    LOOP_MERGE = 246
+    SELECTION_MERGE = 247
     LABEL = 248
     BRANCH = 249
     BRANCH_CONDITIONAL = 250
@@ -107,7 +128,11 @@ class Op(IntEnum):
     LIFETIME_START = 256
     LIFETIME_STOP = 257
     GROUP_ASYNC_COPY = 259
+    GROUP_WAIT_EVENTS = 260
+    GROUP_ALL = 261
     GROUP_ANY = 262
+    GROUP_BROADCAST = 263
+    GROUP_U_MIN = 267
     NO_LINE = 317
     ATOMIC_FLAG_CLEAR = 319
     MODULE_PROCESSED = 330
@@ -116,14 +141,18 @@ class Op(IntEnum):
     PTR_EQUAL = 401
     PTR_NOT_EQUAL = 402
     PTR_DIFF = 403
+    READ_CLOCK = 5056
     SUBGROUP_BLOCK_READ = 5575
     SUBGROUP_BLOCK_WRITE = 5576
     CONSTANT_FUNCTION_POINTER = 5600
     FUNCTION_POINTER_CALL = 5601
     ASM_CALL = 5611
     ASSUME_TRUE = 5630
+    EXPECT = 5631
     DECORATE_STRING = 5632
     MEMBER_DECORATE_STRING = 5633
+    VARIABLE_LENGTH_ARRAY = 5818
+    LOOP_CONTROL = 5887
     ALIAS_DOMAIN = 5911
     ALIAS_SCOPE = 5912
     ALIAS_SCOPE_LIST = 5913
@@ -238,6 +267,10 @@ COLLECTIVES = frozenset().union(
     _span(6401, 6408),
 )
 """What the work-items of a group or of a sub-group do together."""
+GROUP_ARITHMETIC = frozenset({*_span(264, 271), *_span(6401, 6408)})
+SPLIT_BARRIERS = frozenset({328, 329, 6142, 6143})
+UNSCOPED_COLLECTIVES = frozenset({*_span(4421, 4430), 4432, *_span(5571, 5581)})
+"""Those that name no scope, and are a sub-group's."""
 
 
 class Std(IntEnum):
@@ -283,6 +316,7 @@ class Storage(IntEnum):
     WORKGROUP = 4
     CROSS_WORKGROUP = 5
     FUNCTION = 7
+    GENERIC = 8
 
 
 class Decoration(IntEnum):
@@ -400,6 +434,7 @@ class Semantics(IntEnum):
 
 
 class GroupOperation(IntEnum):
+    REDUCE = 0
     CLUSTERED_REDUCE = 3  # partitioned operations follow
 
 

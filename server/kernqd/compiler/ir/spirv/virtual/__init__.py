@@ -26,7 +26,7 @@ from kernqd.compiler.ir.spirv.virtual.endings import Endings
 from kernqd.compiler.ir.spirv.virtual.functions import Program, Rewriter
 from kernqd.compiler.ir.spirv.virtual.pointers import Pointers
 from kernqd.compiler.ir.spirv.virtual.vectors import hint_at_scalar_code
-from kernqd.compiler.ir.spirv.virtual.writer import Library
+from kernqd.compiler.ir.spirv.writer import Library
 
 _PROMISES = frozenset(
     {Attribute.NO_ALIAS, Attribute.NO_CAPTURE, Attribute.NO_WRITE, Attribute.NO_READ_WRITE}
@@ -35,6 +35,7 @@ _PROMISES = frozenset(
 
 def make_virtual(module: Module) -> Module:
     pointers, traits = Pointers(module), Traits(module)
+    pointers.refuse_unseen_accesses()
     endings = Endings(module, pointers)
     kernels = {entry.function: traits.uses_groups(entry) for entry in module.entry_points}
     watching = endings.exits.keys() | endings.votes

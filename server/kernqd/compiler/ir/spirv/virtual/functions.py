@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.origins import Reach
-from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
+from kernqd.compiler.ir.spirv.module import Function, Instruction, Module, encode_string
 from kernqd.compiler.ir.spirv.opcodes import (
     TERMINATORS,
     BuiltIn,
@@ -23,9 +23,9 @@ from kernqd.compiler.ir.spirv.virtual import endings
 from kernqd.compiler.ir.spirv.virtual.accesses import ATOMICS, Touch, is_std, value_positions
 from kernqd.compiler.ir.spirv.virtual.pointers import Pointers, roots
 from kernqd.compiler.ir.spirv.virtual.strings import with_copied_strings
-from kernqd.compiler.ir.spirv.virtual.table import Shortcut, Table
+from kernqd.compiler.ir.spirv.virtual.table import TABLE_NAME, Shortcut, Table
 from kernqd.compiler.ir.spirv.virtual.translation import Operand, Shape, widen
-from kernqd.compiler.ir.spirv.virtual.writer import Library, Writer, parameter
+from kernqd.compiler.ir.spirv.writer import Library, Writer, parameter
 
 _COMPOSITES = frozenset({Op.TYPE_VECTOR, Op.TYPE_ARRAY, Op.TYPE_STRUCT})
 _OPENS_BLOCK = frozenset({Op.LABEL, Op.PHI, Op.VARIABLE})
@@ -50,6 +50,7 @@ class Rewriter:
         self._function = function
         self._code = code = Writer(program.library.builder)
         self._parameter = parameter(code.builder, code.pointer_type(code.byte))
+        code.builder.add(Op.NAME, self._parameter.result, *encode_string(TABLE_NAME))
         self._table = Table(program.library, code, self._parameter.result)
         self._roots = roots(self._module, function)
         self._shortcuts: dict[tuple[int, bool], Shortcut] = {}

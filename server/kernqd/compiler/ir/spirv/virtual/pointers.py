@@ -52,7 +52,9 @@ class Pointers:
         for function in module.functions.values():
             for instruction in function.body:
                 self._follow(instruction, function)
-        for function in module.functions.values():
+
+    def refuse_unseen_accesses(self) -> None:
+        for function in self._module.functions.values():
             for instruction in function.body:
                 self._check(instruction)
 
@@ -79,7 +81,7 @@ class Pointers:
             return Reach.OWN
         return self._origins.reach(value)
 
-    def targets(self, pointer: int) -> list[Instruction | None]:
+    def targets(self, pointer: int | Contents) -> list[Instruction | None]:
         """List the variables that a pointer may lead to. None stands for anything else."""
         found = self._origins.objects(pointer)
         return [self._module.definitions[key] if isinstance(key, int) else None for key in found]

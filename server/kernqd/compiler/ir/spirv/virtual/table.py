@@ -8,9 +8,12 @@ from typing import NamedTuple
 
 from kernqd.compiler.ir.origins import Reach
 from kernqd.compiler.ir.spirv.opcodes import Access, BuiltIn, Control, Op, Scope, Semantics
-from kernqd.compiler.ir.spirv.virtual.writer import Library, Writer
+from kernqd.compiler.ir.spirv.writer import Library, Writer
 from kernqd.protocol import addresses
 from kernqd.protocol.addresses import AccessKind, Entry, Record
+
+TABLE_NAME = "__kernq_table"
+"""The parameter's name, by which later passes know it."""
 
 REFUSED, ACROSS_SEAM = 0, 1
 """What `Table.resolve` gives in place of a real address."""

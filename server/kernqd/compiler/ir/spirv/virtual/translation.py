@@ -24,7 +24,7 @@ from kernqd.compiler.ir.spirv.module import Instruction
 from kernqd.compiler.ir.spirv.opcodes import Control, Op, Storage
 from kernqd.compiler.ir.spirv.virtual.accesses import ATOMICS, COPIES, Touch
 from kernqd.compiler.ir.spirv.virtual.table import ACROSS_SEAM, REFUSED, Shortcut, Table
-from kernqd.compiler.ir.spirv.virtual.writer import Writer
+from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.addresses import ALIGNMENT, AccessKind
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from kernqd.compiler.ir.spirv.builder import Builder, Code
-from kernqd.compiler.ir.spirv.module import Function, Instruction
+from kernqd.compiler.ir.spirv.module import Function, Instruction, encode_string
 from kernqd.compiler.ir.spirv.opcodes import TERMINATORS, Access, Decoration, Op, Storage
 
 
@@ -61,12 +61,14 @@ class Writer(Code):
     def read(self, block: int, offset: int) -> int:
         return self.size(Op.LOAD, self.field(block, offset), Access.ALIGNED, 8)
 
+    def variable(self, type_id: int) -> int:
+        variable, pointer = self.builder.new_id(), self.pointer_type(type_id, Storage.FUNCTION)
+        self._variables.append(Instruction(Op.VARIABLE, (Storage.FUNCTION,), pointer, variable))
+        return variable
+
     def scratch(self, size: int, alignment: int) -> int:
         """Return a pointer to some private bytes."""
-        array = self.builder.type(Op.TYPE_ARRAY, self.byte, self.number(size))
-        variable = self.builder.new_id()
-        type_id = self.pointer_type(array, Storage.FUNCTION)
-        self._variables.append(Instruction(Op.VARIABLE, (Storage.FUNCTION,), type_id, variable))
+        variable = self.variable(self.builder.type(Op.TYPE_ARRAY, self.byte, self.number(size)))
         self.builder.add(Op.DECORATE, variable, Decoration.ALIGNMENT, alignment)
         return self.value(Op.BITCAST, self.pointer_type(self.byte, Storage.FUNCTION), variable)
 
@@ -115,6 +117,9 @@ class Writer(Code):
 class Library:
     """The functions that a pass adds. Each is written when it is first called."""
 
+    PREFIX = "__kernq_helper_"
+    """Starts their names, by which later passes know that they end soon."""
+
     def __init__(self, builder: Builder) -> None:
         self.builder = builder
         self.functions: dict[int, Function] = {}
@@ -133,6 +138,7 @@ class Library:
         types = tuple(type_id for type_id, _ in arguments)
         if (key, types) not in self._ids:
             self._ids[key, types] = result = self.builder.new_id()
+            self.builder.add(Op.NAME, result, *encode_string(f"{self.PREFIX}{result}"))
             parameters = [parameter(self.builder, type_id) for type_id in types]
             inner = Writer(self.builder)
             inner.label(self.builder.new_id())

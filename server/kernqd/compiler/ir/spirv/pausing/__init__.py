@@ -1,0 +1,57 @@
+"""Lets a kernel pause inside its work-groups, as `kernqd.protocol.pausing` lays down.
+
+Its calls are inlined and its variables turned into values. `plan` then chooses where work-items
+may stop, and `state` what they keep there. `rewriting` makes the kernel a coroutine, which runs
+until its fuel is spent, and `scheduler` puts round it the loop that votes, saves and restores.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from kernqd.compiler.ir import UntranslatableError
+from kernqd.compiler.ir.spirv.builder import Builder
+from kernqd.compiler.ir.spirv.isolation import isolate
+from kernqd.compiler.ir.spirv.module import Function, Module
+from kernqd.compiler.ir.spirv.pausing.calls import Calls
+from kernqd.compiler.ir.spirv.pausing.costs import long_loops
+from kernqd.compiler.ir.spirv.pausing.flattening import flatten
+from kernqd.compiler.ir.spirv.pausing.plan import Plan
+from kernqd.compiler.ir.spirv.pausing.promotion import promote
+from kernqd.compiler.ir.spirv.pausing.rewriting import rewrite
+from kernqd.compiler.ir.spirv.pausing.state import State
+from kernqd.compiler.ir.spirv.pausing.values import Values
+from kernqd.protocol.pausing import Frame
+
+
+def make_pausable(module: Module) -> tuple[Module, dict[str, Frame | str]]:
+    calls, builder = Calls(module), Builder(module)
+    functions = dict(module.functions)
+    outcomes: dict[str, Frame | str] = {}
+    for entry in module.entry_points:
+        try:
+            made = _pausable(module, builder, calls, entry.function)
+            functions[entry.function], outcomes[entry.symbol] = made
+        except UntranslatableError as error:
+            outcomes[entry.symbol] = str(error)
+    if not any(isinstance(outcome, Frame) for outcome in outcomes.values()):
+        return module, outcomes
+    module = replace(module, bound=builder.bound, preamble=builder.preamble, functions=functions)
+    return isolate(module, outcomes), outcomes
+
+
+def _pausable(
+    module: Module, builder: Builder, calls: Calls, kernel: int
+) -> tuple[Function, Frame | str]:
+    original = module.functions[kernel]
+    calls.refuse_hidden_loops(kernel)
+    if kernel not in calls.looping:
+        return original, ""
+    body = promote(flatten(module, builder, calls, original)).with_simple_loops()
+    body, tags = Values(body, calls).with_tags()
+    if not (long := long_loops(body, calls)):
+        return original, ""
+    calls.refuse_obstacles(kernel)
+    values = Values(body, calls)
+    plan = Plan(body, calls, values, long)
+    return rewrite(body, values, plan, State(body, calls, values, tags, plan))

@@ -1,0 +1,152 @@
+"""Writes the code that puts a work-item's values into its frame, and gets them back."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from kernqd.compiler.ir.spirv.opcodes import Op, Storage
+from kernqd.compiler.ir.spirv.pausing.body import Body, Decorations
+from kernqd.compiler.ir.spirv.pausing.state import Cell, Kept, State
+from kernqd.compiler.ir.spirv.pausing.values import UNKNOWN, Values
+from kernqd.compiler.ir.spirv.writer import Writer
+
+
+class Variable:
+    """A private variable. The driver turns it into values again."""
+
+    def __init__(self, code: Writer, type_id: int) -> None:
+        self._code, self.type = code, type_id
+        self._pointer = code.variable(type_id)
+
+    def get(self) -> int:
+        return self._code.value(Op.LOAD, self.type, self._pointer)
+
+    def set(self, value: int) -> None:
+        self._code.do(Op.STORE, self._pointer, value)
+
+    def clear(self) -> None:
+        self.set(self._code.builder.null(self.type))
+
+
+class Frames:
+    def __init__(self, code: Writer, body: Body, values: Values, state: State) -> None:
+        self._code, self._body, self._values, self._state = code, body, values, state
+        self._decorations = Decorations(body.module, body.builder)
+        self.cells = {cell: Variable(code, cell.type) for cell in state.cells}
+
+    def put(self, kept: dict[int, Kept], live: set[int], read: Callable[[int], int]) -> None:
+        """Fill every cell, so that none has to last through the kernel's loops."""
+        fixed = self._obtainer(read)
+        contents = {
+            cell: self._encode(value, start and read(start), cell, read, fixed)
+            for value, (cell, start) in kept.items()
+            if value in live
+        }
+        for cell, variable in self.cells.items():
+            variable.set(contents.get(cell) or self._code.builder.null(cell.type))
+
+    def restorer(
+        self, kept: dict[int, Kept], shared: Callable[[Cell], int]
+    ) -> Callable[[int], int]:
+        """Return a function that gives any value as it was, within one block."""
+
+        def decode(value: int) -> int:
+            cell, start = kept[value]
+            content = shared(cell) if cell.is_shared else self.cells[cell].get()
+            return self._decode(value, start and obtain(start), cell, content, obtain)
+
+        obtain = self._obtainer(decode)
+        return obtain
+
+    def _obtainer(self, find: Callable[[int], int]) -> Callable[[int], int]:
+        known: dict[int, int] = {}
+
+        def obtain(value: int) -> int:
+            if not self._values.is_computed(value):
+                return value
+            if value not in known:
+                known[value] = recompute(value) if value in self._values.recomputed else find(value)
+            return known[value]
+
+        def recompute(value: int) -> int:
+            original = self._body.definitions[value]
+            names = {each: obtain(each) for each in self._body.inputs(original)}
+            op, operands, type_id, _ = self._body.module.renamed(original, names)
+            self._decorations.copy(value, copy := self._code.value(op, type_id, *operands))
+            return copy
+
+        return obtain
+
+    def _encode(
+        self,
+        value: int,
+        start: int,
+        cell: Cell,
+        read: Callable[[int], int],
+        fixed: Callable[[int], int],
+    ) -> int:
+        code, declared, content = self._code, self._body.type_of(value), read(value)
+        if declared.op == Op.TYPE_POINTER:
+            origin = start or self._root(value, read, fixed)
+            content = code.address_of(content)
+            return code.subtract(content, code.address_of(origin)) if origin else content
+        if declared.op == Op.TYPE_BOOL:
+            one = code.builder.integer(64 if cell.is_shared else 32, 1)
+            return code.value(Op.SELECT, cell.type, content, one, code.builder.null(cell.type))
+        if not cell.is_shared:
+            return content
+        bits = code.builder.integer_type(declared.operands[0])
+        if start:
+            content = code.value(Op.I_SUB, bits, content, start)
+        elif declared.op == Op.TYPE_FLOAT:
+            content = code.value(Op.BITCAST, bits, content)
+        return content if bits == cell.type else code.size(Op.U_CONVERT, content)
+
+    def _decode(
+        self, value: int, start: int, cell: Cell, content: int, obtain: Callable[[int], int]
+    ) -> int:
+        code, declared = self._code, self._body.type_of(value)
+        if declared.op == Op.TYPE_POINTER:
+            if not (origin := start or self._root(value, obtain, obtain)):
+                return code.pointer_to(content, declared.result)
+            as_bytes = code.pointer_type(code.byte, declared.operands[0])
+            origin = self._recast(origin, declared.result, as_bytes)
+            moved = code.value(Op.PTR_ACCESS_CHAIN, as_bytes, origin, content)
+            return self._recast(moved, as_bytes, declared.result)
+        if declared.op == Op.TYPE_BOOL:
+            return code.truth(Op.I_NOT_EQUAL, content, code.builder.null(cell.type))
+        if not cell.is_shared:
+            return content
+        bits = code.builder.integer_type(declared.operands[0])
+        if bits != cell.type:
+            content = code.value(Op.U_CONVERT, bits, content)
+        if start:
+            return code.value(Op.I_ADD, bits, start, content)
+        return self._recast(content, bits, declared.result)
+
+    def _root(self, pointer: int, read: Callable[[int], int], fixed: Callable[[int], int]) -> int:
+        """Give a pointer's present root, as the pointer's own type. 0 if it has none."""
+        code, body, roots = self._code, self._body, sorted(self._values.roots(pointer))
+        if not roots or UNKNOWN in roots:
+            return 0
+        storage, pointee = (declared := body.type_of(pointer)).operands
+        chosen = 0
+        for root in roots:
+            own = body.type_of(root)
+            recast = code.pointer_type(pointee, own.operands[0])
+            candidate = self._recast(fixed(root), own.result, recast)
+            for step in (Storage.GENERIC, storage) if own.operands[0] != storage else ():
+                if recast != (wanted := code.pointer_type(pointee, step)):
+                    is_widening = step == Storage.GENERIC
+                    op = Op.PTR_CAST_TO_GENERIC if is_widening else Op.GENERIC_CAST_TO_PTR
+                    candidate, recast = code.value(op, wanted, candidate), wanted
+            candidate = self._recast(candidate, recast, declared.result)
+            if chosen:
+                tag = read(self._state.tags[self._values.base(pointer)])
+                is_it = code.truth(Op.I_EQUAL, tag, code.builder.integer(32, root))
+                candidate = code.value(Op.SELECT, declared.result, is_it, candidate, chosen)
+            chosen = candidate
+        return chosen
+
+    def _recast(self, value: int, present: int, wanted: int) -> int:
+        return value if present == wanted else self._code.value(Op.BITCAST, wanted, value)
