@@ -18,7 +18,7 @@ def extras(tmp_path_factory):
 
 
 @pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
-@pytest.mark.parametrize("name", ["table", "linked", "threads"])
+@pytest.mark.parametrize("name", ["table", "linked", "threads", "neighbours"])
 def test_pointers_in_memory_mean_the_same_on_both_sides(daemon, shapes, name, options):
     assert run(daemon, [shapes, name], *options)[0] == "right\n"
 
@@ -55,10 +55,21 @@ def test_an_allocation_may_be_over_max_allocation(new_daemon, backend, shapes):
 
 @pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
 def test_rows_on_the_stack_are_named(daemon, shapes, options):
-    out, err = run(daemon, [shapes, "table", "on the stack"], *options, code=2)
+    out, err = run(daemon, [shapes, "table", "stack"], *options, code=2)
     assert out.startswith("failed")
-    assert "a pointer to the program's stack" in err
+    assert re.search("OUT_OF_BOUNDS: .* a pointer to the program's stack", err)
     assert "malloc_shared" in err
+
+
+@pytest.mark.parametrize(("name", "place"), [("table", "heap"), ("loop", "stack")])
+def test_a_stored_host_pointer_is_stopped_and_not_left_to_crash(daemon, shapes, name, place):
+    """The device may well have memory at that address, and then there would be no crash."""
+    _, err = run(daemon, [shapes, name, place], code=2)
+    assert re.search(f"OUT_OF_BOUNDS: .* a pointer to the program's {place}", err)
+
+
+def test_a_loop_of_launches_keeps_its_order_and_may_carry_a_host_pointer(daemon, shapes):
+    assert run(daemon, [shapes, "loop"])[0] == "right\n"
 
 
 def test_a_captured_host_pointer_is_refused(daemon, shapes):

@@ -91,15 +91,41 @@ static void large(queue &q, size_t bytes) {
     check(size_t(last) == n - 1, "last");
 }
 
-static void table(queue &q, bool on_stack) {
-    int stack[8][16], **rows = malloc_shared<int *>(8, q);
+static void table(queue &q, const std::string &place) {
+    int stack[8][16], **rows = malloc_shared<int *>(8, q), **seen = rows;
+    std::vector<int> heap(16);
     for (int r = 0; r < 8; r++) {
-        rows[r] = on_stack ? stack[r] : malloc_shared<int>(16, q);
+        rows[r] = place == "stack" ? stack[r] : malloc_shared<int>(16, q);
+        if (place == "heap" && r == 5) rows[r] = heap.data();
         std::iota(rows[r], rows[r] + 16, 100 * r);
     }
-    q.parallel_for<class Rows>(range(8, 16), [=](id<2> i) { rows[i[0]][i[1]] *= 2; });
+    if (place == "heap") q.copy(rows, seen = malloc_device<int *>(8, q), 8).wait();
+    q.parallel_for<class Rows>(range(8, 16), [=](id<2> i) { seen[i[0]][i[1]] *= 2; });
     q.wait_and_throw();
     for (int r = 0; r < 8; r++) check(rows[r][15] == 200 * r + 30, "table");
+}
+
+struct Step {
+    int *to, *from, *unused;
+    long n;
+};
+
+// Many launches at a time, with changing scalars, structs and pointers. One points to the host.
+static void loop(queue &q, bool follow_it) {
+    int *a = malloc_shared<int>(64, q), *b = malloc_device<int>(64, q), own[64], expected = 0;
+    event last = q.fill(a, 0, 64);
+    for (int n = 1; n <= 3000; n++, std::swap(a, b)) {
+        Step step{follow_it && n == 2000 ? own : b, a, follow_it || n < 1000 ? nullptr : own, n};
+        last = q.parallel_for<class Hop>(64, last, [=](id<1> i) {
+            step.to[i] = step.from[i] ^ step.n;
+            if (step.n < 0) *step.unused = 0;
+        });
+        last = q.parallel_for<class Add>(32 << n % 2, last, [=](id<1> i) { b[i] += n; });
+        expected = (expected ^ n) + n;
+        if (n % 700 == 0) last.wait_and_throw(), check(b[0] == expected, "so far");
+    }
+    q.wait_and_throw();
+    check(a[31] == expected && a[32] != expected, "loop");
 }
 
 struct Node {
@@ -180,6 +206,20 @@ static void threads(queue &q) {
     for (int t = 0; t < 4; t++) check(bytes[t] == 120 && bytes[4 + t] == 40, "threads");
 }
 
+// Each kernel writes one allocation, and reads others that the host has only just changed.
+static void neighbours(queue &q) {
+    int *all[4];
+    for (int *&each : all) each = malloc_shared<int>(64, q);
+    for (int round = 0; round < 8; round++) {
+        int *a = all[round % 4], *b = all[(round + 1) % 4], *c = all[(round + 2) % 4];
+        int *d = all[(round + 3) % 4];
+        std::fill_n(b, 64, round), std::fill_n(d, 64, 100);
+        event first = q.parallel_for<class First>(64, [=](id<1> i) { a[i] = b[i] + 1; });
+        q.parallel_for<class Second>(64, first, [=](id<1> i) { c[i] = a[i] + d[i]; }).wait();
+        check(a[63] == round + 1 && c[63] == round + 101, "neighbours");
+    }
+}
+
 static void overrun(queue &q) {
     int *data = malloc_device<int>(100, q);
     q.parallel_for<class Overrun>(101, [=](id<1> i) { data[i] = 1; }).wait_and_throw();
@@ -197,10 +237,11 @@ int main(int count, char **words) try {
     const std::map<std::string, void (*)(queue &)> plain = {
         {"hierarchical", hierarchical}, {"one_group", one_group}, {"linked", linked},
         {"features", features},         {"threads", threads},     {"overrun", overrun},
-        {"host_pointer", host_pointer}};
+        {"host_pointer", host_pointer}, {"neighbours", neighbours}};
     if (name == "long_loop") long_loop(q, number(2), number(3));
     else if (name == "large") large(q, number(2));
-    else if (name == "table") table(q, count > 2);
+    else if (name == "table") table(q, count > 2 ? words[2] : "");
+    else if (name == "loop") loop(q, count > 2);
     else plain.at(name)(q);
     std::puts("right");
 } catch (const exception &error) {

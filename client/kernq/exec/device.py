@@ -7,11 +7,13 @@ come back, and no others, since the program may be writing those meanwhile.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from typing import TypeVar
 
 import numpy as np
 
+from kernq._batch import Batch
 from kernq._buffer import Buffer
 from kernq._cargo import BATCH_BYTES
 from kernq._commands import Commands
@@ -20,23 +22,31 @@ from kernq._script import CopyForm, FillForm
 from kernq._steps import Encoded
 from kernq.exec.memory import Allocation, Mirror
 from kernq.exec.peer import PAGE, Bytes
+from kernq.exec.strays import Strays
 from kernq.session.host import HostArray
 from kernq.session.session import Session
 
 CHUNK = 64 << 20
 """The most of a transfer that is held at once."""
+SEARCHED = 256 << 10
+"""How much of an upload is searched for the program's own addresses."""
 
+_MOST_AT_ONCE = 256
 _COMPARED = 1 << 20
 _INLINE = min(BATCH_BYTES, 1 << 20)
 _GAP_PAGES = 8  # Changed pages that are this close travel together.
 
 _Part = tuple[Mirror, int, int]
+Key = TypeVar("Key")
 
 
 class Device:
     """Only the timeline's thread uses it."""
 
-    def __init__(self, session: Session, time_limit: float | None, label: str) -> None:
+    def __init__(
+        self, session: Session, time_limit: float | None, label: str, strays: Strays
+    ) -> None:
+        self.strays = strays
         self._commands = Commands(session, time_limit, label)
         self._sent: set[_Part] = set()
         self._written: set[_Part] = set()
@@ -45,6 +55,24 @@ class Device:
 
     def add(self, step: Encoded) -> None:
         self._commands.add(lambda batch: batch.add(step), step.size)
+
+    def add_launches(self, steps: Mapping[Key, Encoded], row: Sequence[tuple[Key, bytes]]) -> None:
+        """Add each launch of the row: one of the `steps`, with scalars of its own."""
+
+        def put(part: Sequence[tuple[Key, bytes]], batch: Batch) -> None:
+            calls, indices = batch.calls, dict[Key, int]()
+            for key, scalars in part:
+                if key in indices:
+                    calls.append((indices[key], scalars))
+                else:
+                    batch.add(Encoded(steps[key].form, scalars, steps[key].size))
+                    indices[key] = calls[-1][0]
+
+        largest = max(step.size + len(step.scalars) for step in steps.values())
+        count = max(1, min(_MOST_AT_ONCE, _INLINE // (largest or 1)))
+        for at in range(0, len(row), count):
+            part = row[at : at + count]
+            self._commands.add(partial(put, part), largest * len(part))
 
     def use(self, allocation: Allocation, offset: int, size: int, writes: bool) -> None:
         """Say that the next command reads these bytes, and perhaps writes them."""
@@ -60,6 +88,7 @@ class Device:
                 if any(m is mirror and at < high and low < at + n for m, at, n in self._written):
                     _take_changes(mirror, low, 0, self.read(mirror.on_device(low, high - low)))
                 mirror.twin[low:high] = mirror.host[low:high]
+                self.strays.look_at(mirror.twin[low + SEARCHED : high])  # `write` does the rest.
                 self.write(mirror.on_device(low, high - low), mirror.twin[low:high])
         if writes:
             self._written.add(part)
@@ -68,9 +97,11 @@ class Device:
         self.add(Encoded(CopyForm(source._region, target._region)))
 
     def fill(self, target: Buffer, pattern: bytes) -> None:
+        self.strays.look_at(pattern)
         self.add(Encoded(FillForm(target._region, pattern)))
 
     def write(self, target: Buffer, data: Bytes) -> None:
+        self.strays.look_at(data[:SEARCHED])
         if data.size <= _INLINE:
             source = HostArray(data.copy(), "")
             self._commands.add(lambda batch: batch.add_write(target, source), data.size)

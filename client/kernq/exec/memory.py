@@ -162,6 +162,17 @@ class Heap:
         """Return a block of USM, whose being alive shows that they all are."""
         return next((block for block in self._blocks[:] if block.pool is not Kind.BUFFER), None)
 
+    def edges(self) -> list[int]:
+        """Return, in order, where each stretch of USM starts and stops."""
+        blocks = [(b.address, b.size - b.start) for b in self._blocks[:] if b.address]
+        placed = [(each.address, each.size + 1) for each in self.placed()]
+        return sorted(edge for start, size in blocks + placed for edge in (start, start + size))
+
+    def real_span(self) -> range:
+        """Return the narrowest range of the device's own addresses that holds every block."""
+        real = [(b.buffer.address, b.size) for b in self._blocks[:] if b.buffer.address]
+        return range(min(real)[0], sum(max(real))) if real else range(0)
+
     def collect(self, thread: Thread, thoroughly: bool = False) -> None:
         """Give back what has been released. One small block of each pool stays for what comes.
 

@@ -30,7 +30,7 @@ PAGE = mmap.PAGESIZE
 
 _ORDER = struct.Struct("<8Q")
 _RETURN, _CALL = range(2)
-_RULE = struct.Struct("<HHBBBB16s")
+_RULE = struct.Struct("<HHBBBBB16sx")
 _HANDLE_BYTES = 1 << 18
 _FIXED_NOREPLACE, _NORESERVE = 0x100000, 0x4000
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE
@@ -63,6 +63,7 @@ class Rule(NamedTuple):
     event: int = 0
     urgent: bool = False
     answer: int = 0
+    sets: bool = False
 
 
 class Thread:
@@ -102,7 +103,8 @@ class Peer:
     def teach(self, function: int, rule: Rule) -> None:
         keyed, narrow = (sum(1 << n for n in each) for each in (rule.keyed, rule.narrow))
         spans = b"".join(map(bytes, rule.spans))
-        packed = _RULE.pack(keyed, narrow, True, rule.urgent, rule.event, rule.answer, spans)
+        small = (True, rule.urgent, rule.event, rule.answer, rule.sets)
+        packed = _RULE.pack(keyed, narrow, *small, spans)
         self.write(self._rules + function * _RULE.size, packed)
 
     def function_address(self, number: int) -> int:

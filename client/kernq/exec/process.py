@@ -17,6 +17,7 @@ from kernq.exec.memory import Heap
 from kernq.exec.messages import Messages
 from kernq.exec.peer import Callback, Peer, Thread
 from kernq.exec.pointers import explained
+from kernq.exec.strays import Strays
 from kernq.exec.timeline import Timeline
 from kernq.session.config import Target
 from kernq.session.session import Session
@@ -46,7 +47,8 @@ class Process:
         session = Session(setup.target, setup.device.id, True, lambda: None, setup.worker)
         self.session = session
         self.heap = Heap(session, peer, setup.device.max_allocation, setup.checked)
-        device = Device(session, setup.time_limit, _name_of(peer.pid))
+        self.strays = Strays(peer, self.heap)
+        device = Device(session, setup.time_limit, _name_of(peer.pid), self.strays)
         self.timeline = Timeline(device, self._show_report, self.show_failure)
         self._callbacks: list[Callback] = []
         self._idle: Thread | None = None
@@ -64,7 +66,7 @@ class Process:
     def show_failure(self, error: Error | Refused, actions: list[Any]) -> None:
         if isinstance(error, Error):
             self.peer.print(error.details.get("output", ""))
-            self.messages.error(explained(error, actions, self.heap, self.peer))
+            self.messages.error(explained(error, actions, self.heap, self.peer, self.strays.latest))
         elif error.why:
             self.messages.say(error.why)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import socket
 import struct
 import threading
@@ -14,6 +15,7 @@ from kernq.errors import Error, Reason
 from kernq.exec import peer
 from kernq.exec.api import HANDLERS
 from kernq.exec.api.calls import Call
+from kernq.exec.api.loops import Arguments, Loops
 from kernq.exec.codes import Code, Refused, code_for
 from kernq.exec.messages import reworded
 from kernq.exec.peer import REQUEST, Peer, Thread
@@ -55,22 +57,32 @@ class Server:
                 self._process.close()
 
     def _serve(self) -> None:
-        requests = self._requests()
-        if not (hello := next(requests, None)):
+        arrivals = self._arrivals()
+        if not (first := next(filter(None, arrivals), None)):
             return
-        process = self._greet(hello[2])
-        for function, thread, arguments, copies in requests:
-            if function < peer.HELLO:
-                call = Call(process, self._threads[thread] if thread else None)
-                self._handle(call, function, arguments, copies)
-            elif function == peer.NEW_THREAD:
-                self._threads[thread] = Thread(self._descriptors.popleft())
-            elif function == peer.END_THREAD:
-                self._threads.pop(thread).socket.close()
-            else:
-                process.call_back(idle=self._threads[thread])
+        process = self._greet(first.pop(0)[2])
+        loops = Loops(process)
+        shortcuts = loops.shortcuts
+        for requests in itertools.chain([first], arrivals):
+            for function, thread, arguments, copies in requests:
+                if thread:
+                    loops.end()
+                    self._answer(process, function, thread, arguments)
+                elif function not in shortcuts or not shortcuts[function](arguments, copies):
+                    self._handle(Call(process, None), function, arguments, copies)
+            loops.flush()
 
-    def _greet(self, hello: tuple[int, ...]) -> Process:
+    def _answer(self, process: Process, function: int, thread: int, arguments: Arguments) -> None:
+        if function < peer.HELLO:
+            self._handle(Call(process, self._threads[thread]), function, arguments, b"")
+        elif function == peer.NEW_THREAD:
+            self._threads[thread] = Thread(self._descriptors.popleft())
+        elif function == peer.END_THREAD:
+            self._threads.pop(thread).socket.close()
+        else:
+            process.call_back(idle=self._threads[thread])
+
+    def _greet(self, hello: Arguments) -> Process:
         credentials = self._stream.getsockopt(
             socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         )
@@ -82,23 +94,26 @@ class Server:
         self._process = Process(other, self._setup)
         return self._process
 
-    def _requests(self) -> Iterator[tuple[int, int, tuple[int, ...], bytes]]:
-        data = b""
+    def _arrivals(self) -> Iterator[list[tuple[int, int, Arguments, bytes]]]:
+        """Yield the requests that have come: each one's function, thread, arguments and copies."""
+        data, unpack, size = b"", REQUEST.unpack_from, REQUEST.size
         while True:
             more, descriptors, _, _ = socket.recv_fds(self._stream, 1 << 18, 2)
             if not more:
                 return
             self._descriptors += descriptors
-            data, at = data + more, 0
-            while (start := at + REQUEST.size) <= len(data):
-                fields = REQUEST.unpack_from(data, at)
-                if (end := start + fields[1]) > len(data):
+            data += more
+            requests, at, length = [], 0, len(data)
+            while (start := at + size) <= length:
+                fields = unpack(data, at)
+                if (end := start + fields[1]) > length:
                     break
-                yield fields[0], fields[2], fields[3:], data[start:end]
+                requests.append((fields[0], fields[2], fields[3:], data[start:end]))
                 at = end
             data = data[at:]
+            yield requests
 
-    def _handle(self, call: Call, function: int, arguments: tuple[int, ...], copies: bytes) -> None:
+    def _handle(self, call: Call, function: int, arguments: Arguments, copies: bytes) -> None:
         handler, process = HANDLERS[function], call.process
         try:
             handler.serve(call, arguments, copies)

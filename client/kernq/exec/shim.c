@@ -45,6 +45,7 @@ struct rule {
     uint8_t exists, urgent;  // An urgent call is sent at once.
     uint8_t event;           // the argument through which it returns one, if not 0
     uint8_t answer;          // for a query, the first of three: its answer's room, place and size
+    uint8_t sets;            // It sets what its first two arguments name, so once is enough.
     struct span {
         uint8_t pointer, count, unit, keyed;
     } spans[SPANS];
@@ -58,6 +59,7 @@ static struct repeat {
     word key;
     char answer[MOST_ANSWER];
 } repeatable[KEYS];
+static word settings[KEYS];  // the key of the latest call that set each thing
 static char unsent[1 << 16];
 static size_t unsent_size;
 static word *next_handle, *last_handle;
@@ -153,7 +155,7 @@ static void *run_callbacks(void *nothing) {
 static void forget_parent(void) {
     close(stream), close(memory);
     stream = -1, unsent_size = 0, next_handle = last_handle = NULL;
-    memset(repeatable, 0, sizeof repeatable);
+    memset(repeatable, 0, sizeof repeatable), memset(settings, 0, sizeof settings);
     pthread_setspecific(thread_socket, NULL);
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
 }
@@ -270,6 +272,15 @@ static void repeat(struct request *request) {
     if (rule->urgent) flush();
 }
 
+// Note what a call sets, and tell whether it was so already. A call that is not `sure` may fail.
+static int changes_nothing(uint32_t function, const word *arguments, int sure) {
+    if (function >= FUNCTIONS || !rules[function].sets) return 0;
+    const word thing = mix(mix(0xcbf29ce484222325, &arguments[0], 8), &arguments[1], 4);
+    word *setting = &settings[(thing ^ thing >> 32) % KEYS], before = *setting;
+    *setting = sure ? mix(key_of(function, arguments, 1), &arguments[2], 8) : 0;
+    return sure && *setting == before;
+}
+
 static word obey(const struct order *order) {
     const word *a = order->arguments;
     return ((word(*)(word, word, word, word, word, word))order->function)(a[0], a[1], a[2], a[3],
@@ -282,10 +293,11 @@ static word forward(uint32_t function, const word *arguments) {
     pthread_mutex_lock(&lock);
     if (stream < 0) say_hello();
     const struct repeat *earlier = recall(function, arguments);
+    const int needless = changes_nothing(function, arguments, earlier != NULL);
     if (earlier && rules[function].answer) {
         answer_again(earlier, arguments + rules[function].answer);
     } else if (earlier) {
-        repeat(&request);
+        if (!needless) repeat(&request);
     } else {
         request.thread = this_thread();
         append(&request, sizeof request);

@@ -26,6 +26,7 @@ class Event:
     def __init__(self, action: Action | None = None, ends_round: bool = False) -> None:
         self.action, self.ends_round = action, ends_round
         self.blocking = self.timed = False
+        self.commands = 1  # that share it
         self.status: int = QUEUED
         self.times = [time.monotonic_ns()] * 4  # queued, submitted, started and ended
         self.unmet = 1
@@ -45,13 +46,14 @@ class Timeline:
         self._device, self._on_report, self._on_error = device, on_report, on_error
         self._changed = threading.Condition()
         self._ready: deque[Event] = deque()
+        self._backlog = 0  # of commands in those
         self._running = self._closed = False
         threading.Thread(target=self._serve, name="kernq-timeline", daemon=True).start()
 
     def add(self, event: Event, needs: Iterable[Event], after: Iterable[Event] = ()) -> Event:
         """Run a command behind others. It fails if one that it `needs` does."""
         with self._changed:
-            while len(self._ready) > _MOST_READY and not self._closed:
+            while self._backlog > _MOST_READY and not self._closed:
                 self._changed.wait()
             for earlier, needed in (*((e, True) for e in needs), *((e, False) for e in after)):
                 if earlier.status > COMPLETE and earlier.unmet:
@@ -107,6 +109,7 @@ class Timeline:
                 pass
             elif event.status > COMPLETE and (event.action or self._ready or self._running):
                 self._ready.append(event)
+                self._backlog += event.commands
                 if not self._running:
                     self._changed.notify_all()
             else:
@@ -140,6 +143,7 @@ class Timeline:
             events: list[Event] = []
             while self._ready and not self._closed:
                 events.append(event := self._ready.popleft())
+                self._backlog -= event.commands
                 event.status = min(event.status, RUNNING)
                 if event.ends_round or event.timed or event.watchers:
                     break

@@ -250,6 +250,8 @@ class Launch(google.protobuf.message.Message):
     PART_FIELD_NUMBER: builtins.int
     UNTYPED_FIELD_NUMBER: builtins.int
     PLACEMENTS_FIELD_NUMBER: builtins.int
+    REAL_START_FIELD_NUMBER: builtins.int
+    REAL_STOP_FIELD_NUMBER: builtins.int
     program_id: builtins.str
     kernel: builtins.str
     shared_bytes: builtins.int
@@ -262,6 +264,9 @@ class Launch(google.protobuf.message.Message):
     """As in OpenCL's own interface, only the sizes of the arguments are checked, and a pointer may be
     given as a value of 8 bytes: an address.
     """
+    real_start: builtins.int
+    """For an untyped launch that is checked: the real addresses that the kernel may reach besides."""
+    real_stop: builtins.int
     @property
     def arguments(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Argument]: ...
     @property
@@ -306,9 +311,11 @@ class Launch(google.protobuf.message.Message):
         part: Global___LaunchPart | None = ...,
         untyped: builtins.bool = ...,
         placements: collections.abc.Iterable[Global___Placement] | None = ...,
+        real_start: builtins.int = ...,
+        real_stop: builtins.int = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["part", b"part"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "checked", b"checked", "clear", b"clear", "global_offset", b"global_offset", "global_size", b"global_size", "kernel", b"kernel", "local_size", b"local_size", "part", b"part", "placements", b"placements", "program_id", b"program_id", "shared_bytes", b"shared_bytes", "untyped", b"untyped", "whole", b"whole"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["arguments", b"arguments", "checked", b"checked", "clear", b"clear", "global_offset", b"global_offset", "global_size", b"global_size", "kernel", b"kernel", "local_size", b"local_size", "part", b"part", "placements", b"placements", "program_id", b"program_id", "real_start", b"real_start", "real_stop", b"real_stop", "shared_bytes", b"shared_bytes", "untyped", b"untyped", "whole", b"whole"]) -> None: ...
 
 Global___Launch: typing_extensions.TypeAlias = Launch
 
@@ -478,7 +485,7 @@ class Argument(google.protobuf.message.Message):
 
     @property
     def scalar(self) -> kernq.v1.buffer_pb2.Layout:
-        """Like `typed`, with its bytes in `JobRequest.scalars`."""
+        """Like `typed`, with its bytes in `JobRequest.scalars`. It has at most 1,024."""
 
     def __init__(
         self,

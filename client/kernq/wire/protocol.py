@@ -64,6 +64,8 @@ WINDOW_BYTES = 24 << 20
 
 MAX_WINDOWS = 4
 
+MAX_SCALAR_BYTES = 1024
+
 PEER_SUFFIX = ".peer"
 """Added to a Unix socket's path, it names the side socket that does what gRPC cannot."""
 

@@ -29,6 +29,8 @@ ALIGNMENT = 128
 NULL_BYTES = 1 << 16
 """No device keeps anything below this address."""
 
+EVERY_REAL = (NULL_BYTES, 1 << 63)
+
 MAX_STRING_BYTES = 1024
 """Room, with the final zero, for a string that `printf` takes from a buffer."""
 

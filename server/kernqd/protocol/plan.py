@@ -62,7 +62,7 @@ class Placements(Struct, frozen=True, array_like=True):
     """Where a kernel that was built for virtual addresses finds memory, if the client says."""
 
     views: tuple[tuple[View, int], ...]  # each with its address
-    real_too: bool  # other memory is found at its real address
+    real: tuple[int, int]  # the start and stop of the addresses that stand for themselves
 
 
 class Launch(_Tagged, frozen=True):

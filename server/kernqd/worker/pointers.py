@@ -60,7 +60,7 @@ class Binding:
     def _new_space(self) -> AddressSpace:
         if not (placements := self._step.placements):
             return AddressSpace(self._heap.device)
-        space = PlacedSpace(self._heap.device, placements.real_too)
+        space = PlacedSpace(self._heap.device, range(*placements.real))
         for view, address in placements.views:
             span = range(view.offset, view.offset + view.size)
             space.place(self._slots[view.slot].memory, span, address)

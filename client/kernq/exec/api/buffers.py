@@ -11,7 +11,8 @@ from kernq.errors import Error, Reason
 from kernq.exec.api.calls import U32, Call, Creator, Handler, Query, counters, pick, uint, word
 from kernq.exec.api.objects import Context, Memory
 from kernq.exec.codes import Code, require
-from kernq.exec.device import CHUNK, Device
+from kernq.exec.constants import BufferCreateType, MemInfo
+from kernq.exec.device import CHUNK, SEARCHED, Device
 from kernq.exec.memory import ALIGNMENT, Allocation, Kind
 from kernq.exec.peer import Bytes
 from kernq.exec.timeline import Event
@@ -56,6 +57,7 @@ def _new_buffer(call: Call, context: Context, flags: int, size: int, host: int) 
     for at in range(0, size, CHUNK) if host else ():
         data = call.peer.load(host + at, np.empty(min(CHUNK, size - at), np.uint8))
         if data.size > _SMALL:
+            call.process.strays.look_at(data[:SEARCHED])
             allocation.view(at, data.size).write(data)
         else:  # A call of its own would cost a round trip, and wait for the block's other users.
             call.process.timeline.add(Event(partial(_upload, allocation, at, data)), ())
@@ -89,7 +91,7 @@ def clCreateSubBuffer(call: Call, parent: Memory, flags: int, type: U32, region:
         limit = parent.flags & group & ~_READ_WRITE
         require(not limit or flags & group in (0, limit, narrowest))
         flags |= 0 if flags & group else parent.flags & group
-    require(type == 0x1220 and region)
+    require(type == BufferCreateType.REGION and region)
     start, size = call.words(region, 2)
     require(size, Code.INVALID_BUFFER_SIZE)
     require(start + size <= parent.size)
@@ -101,17 +103,17 @@ def clCreateSubBuffer(call: Call, parent: Memory, flags: int, type: U32, region:
 @Query
 def clGetMemObjectInfo(call: Call, memory: Memory, name: U32) -> bytes | str:
     answers = {
-        0x1100: uint(0x10F0),  # TYPE
-        0x1101: word(memory.flags),
-        0x1102: word(memory.size),
-        0x1103: word(memory.host),
-        0x1104: uint(len(memory.maps)),
-        0x1105: uint(memory.count),
-        0x1106: word(memory.context.handle),
-        0x1107: word(memory.parent.handle if memory.parent else 0),
-        0x1108: word(memory.offset),
-        0x1109: uint(0),  # USES_SVM_POINTER
-        0x110A: word(*memory.properties),
+        MemInfo.TYPE: uint(MemInfo.OBJECT_BUFFER),
+        MemInfo.FLAGS: word(memory.flags),
+        MemInfo.SIZE: word(memory.size),
+        MemInfo.HOST_PTR: word(memory.host),
+        MemInfo.MAP_COUNT: uint(len(memory.maps)),
+        MemInfo.REFERENCE_COUNT: uint(memory.count),
+        MemInfo.CONTEXT: word(memory.context.handle),
+        MemInfo.ASSOCIATED_MEMOBJECT: word(memory.parent.handle if memory.parent else 0),
+        MemInfo.OFFSET: word(memory.offset),
+        MemInfo.USES_SVM_POINTER: uint(0),
+        MemInfo.PROPERTIES: word(*memory.properties),
     }
     return pick(answers, name)
 

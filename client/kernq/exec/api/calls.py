@@ -14,6 +14,7 @@ from typing import Annotated, Any, NamedTuple, TypeVar, get_type_hints
 
 from kernq.exec.api.objects import Context, EventObject, Object, Queue
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import Command
 from kernq.exec.peer import MOST_ANSWER, ONCE, Callback, Rule, Thread
 from kernq.exec.process import Process
 from kernq.exec.timeline import Event
@@ -122,9 +123,8 @@ class Call:
         return [each.event for each in found]
 
     def enqueue(
-        self, queue: Queue, order: Order, type: int, event: Event, blocking: object = False
+        self, queue: Queue, order: Order, type: Command, event: Event, blocking: object = False
     ) -> None:
-        """Add a command of this `cl_command_type`."""
         timeline = self.process.timeline
         needs = self.events(queue.context, *order[:2]) if order.length or order.events else []
         if timeline.failure:
@@ -186,7 +186,9 @@ class Handler:
         if self.rule and self.rule.event and (handle := arguments[self.rule.event]):
             queue = process.objects.get(arguments[0])
             if isinstance(queue, Queue):
-                call.adopt(EventObject(queue, 0, process.timeline.marker()), handle)
+                call.adopt(
+                    EventObject(queue, Command.NDRANGE_KERNEL, process.timeline.marker()), handle
+                )
 
     def _wake(self, call: Call, arguments: Sequence[int], result: Any, event: Event) -> None:
         code = event.status if call.failure is None or not event.status else call.failure
@@ -255,7 +257,7 @@ def repeatable(rule: Rule) -> Callable[[Callable[..., Any]], Handler]:
     return lambda function: Handler(function, rule)
 
 
-def pick(answers: Mapping[int, Answer], name: int) -> bytes | str:
+def pick(answers: Mapping[Any, Answer], name: int) -> bytes | str:
     require(name in answers)
     answer = answers[name]
     return answer() if callable(answer) else answer

@@ -17,9 +17,9 @@ from kernq.exec.api.calls import (
 from kernq.exec.api.objects import OUT_OF_ORDER, PROFILING, Context, Queue
 from kernq.exec.api.platform import check_device_type
 from kernq.exec.codes import Code, require
+from kernq.exec.constants import ContextInfo, QueueInfo
 from kernq.exec.peer import ONCE, REPEAT_ALIKE
 
-_PLATFORM, _INTEROP_USER_SYNC, _QUEUE_PROPERTIES, _QUEUE_SIZE = 0x1084, 0x1085, 0x1093, 0x1094
 _ON_DEVICE = 0b1100
 
 clRetainContext, clReleaseContext = counters(Context, "Context")
@@ -28,7 +28,9 @@ clRetainCommandQueue, clReleaseCommandQueue = counters(Queue, "CommandQueue")
 
 def _new_context(call: Call, properties: int, notify: int, data: int) -> int:
     listed = call.properties(properties)
-    platform = pairs(listed, (_PLATFORM, _INTEROP_USER_SYNC), Code.INVALID_PROPERTY).get(_PLATFORM)
+    platform = pairs(
+        listed, (ContextInfo.PLATFORM, ContextInfo.INTEROP_USER_SYNC), Code.INVALID_PROPERTY
+    ).get(ContextInfo.PLATFORM)
     require(platform in (None, call.peer.platform), Code.INVALID_PLATFORM)
     require(notify or not data)
     return call.adopt(Context(listed))
@@ -52,10 +54,10 @@ def clCreateContextFromType(call: Call, properties: int, type: int, notify: int,
 @Query
 def clGetContextInfo(call: Call, context: Context, name: U32) -> bytes | str:
     answers = {
-        0x1080: uint(context.count),
-        0x1081: word(call.peer.device),
-        0x1082: word(*context.properties),
-        0x1083: uint(1),  # NUM_DEVICES
+        ContextInfo.REFERENCE_COUNT: uint(context.count),
+        ContextInfo.DEVICES: word(call.peer.device),
+        ContextInfo.PROPERTIES: word(*context.properties),
+        ContextInfo.NUM_DEVICES: uint(1),
     }
     return pick(answers, name)
 
@@ -91,20 +93,20 @@ def clCreateCommandQueueWithProperties(
     call: Call, context: Context, device: int, properties: int
 ) -> int:
     listed = call.properties(properties)
-    given = pairs(listed, (_QUEUE_PROPERTIES, _QUEUE_SIZE), Code.INVALID_VALUE)
-    return _new_queue(call, context, device, given.get(_QUEUE_PROPERTIES, 0), listed)
+    given = pairs(listed, (QueueInfo.PROPERTIES, QueueInfo.SIZE), Code.INVALID_VALUE)
+    return _new_queue(call, context, device, given.get(QueueInfo.PROPERTIES, 0), listed)
 
 
 @Query
 def clGetCommandQueueInfo(call: Call, queue: Queue, name: U32) -> bytes | str:
-    require(name != _QUEUE_SIZE, Code.INVALID_COMMAND_QUEUE)
-    call.repeat = ONCE if name == 0x1092 else REPEAT_ALIKE
+    require(name != QueueInfo.SIZE, Code.INVALID_COMMAND_QUEUE)
+    call.repeat = ONCE if name == QueueInfo.REFERENCE_COUNT else REPEAT_ALIKE
     answers = {
-        0x1090: word(queue.context.handle),
-        0x1091: word(call.peer.device),
-        0x1092: uint(queue.count),
-        0x1093: word(queue.flags),
-        0x1095: word(0),  # DEVICE_DEFAULT
-        0x1098: word(*queue.properties),
+        QueueInfo.CONTEXT: word(queue.context.handle),
+        QueueInfo.DEVICE: word(call.peer.device),
+        QueueInfo.REFERENCE_COUNT: uint(queue.count),
+        QueueInfo.PROPERTIES: word(queue.flags),
+        QueueInfo.DEVICE_DEFAULT: word(0),
+        QueueInfo.PROPERTIES_ARRAY: word(*queue.properties),
     }
     return pick(answers, name)

@@ -15,8 +15,9 @@ from kernq.exec.api.calls import (
     uint,
     word,
 )
-from kernq.exec.api.objects import BARRIER, MARKER, USER, Context, EventObject, Queue
+from kernq.exec.api.objects import Context, EventObject, Queue
 from kernq.exec.codes import Code, require
+from kernq.exec.constants import Command, EventInfo, ProfilingInfo
 from kernq.exec.functions import NAMES
 from kernq.exec.peer import REPEAT_ALIKE, Rule
 from kernq.exec.timeline import COMPLETE, SUBMITTED, Event
@@ -30,12 +31,12 @@ clRetainEvent, clReleaseEvent = counters(EventObject, "Event", Rule())
 def clCreateUserEvent(call: Call, context: Context) -> int:
     event = Event()
     event.status = SUBMITTED
-    return call.adopt(EventObject(context, USER, event))
+    return call.adopt(EventObject(context, Command.USER, event))
 
 
 @Handler
 def clSetUserEventStatus(call: Call, held: EventObject, status: U32) -> None:
-    require(held.type == USER, Code.INVALID_EVENT)
+    require(held.type == Command.USER, Code.INVALID_EVENT)
     require(status == COMPLETE or status >> 31)
     require(held.event.status == SUBMITTED, Code.INVALID_OPERATION)
     call.process.timeline.set_status(held.event, status and status - (1 << 32))
@@ -73,19 +74,26 @@ def clWaitForEvents(call: Call, count: U32, events: int) -> None:
 @Query
 def clGetEventInfo(call: Call, held: EventObject, name: U32) -> bytes | str:
     answers = {
-        0x11D0: word(held.queue.handle if held.queue else 0),
-        0x11D1: uint(held.type),
-        0x11D2: uint(held.count),
-        0x11D3: uint(held.event.status),
-        0x11D4: word(held.context.handle),
+        EventInfo.COMMAND_QUEUE: word(held.queue.handle if held.queue else 0),
+        EventInfo.COMMAND_TYPE: uint(held.type),
+        EventInfo.REFERENCE_COUNT: uint(held.count),
+        EventInfo.COMMAND_EXECUTION_STATUS: uint(held.event.status),
+        EventInfo.CONTEXT: word(held.context.handle),
     }
     return pick(answers, name)
 
 
 @Query
 def clGetEventProfilingInfo(call: Call, held: EventObject, name: U32) -> bytes | str:
-    times = (*held.event.times, held.event.times[-1])
-    answer = pick({0x1280 + n: word(time) for n, time in enumerate(times)}, name)
+    queued, submitted, started, ended = map(word, held.event.times)
+    answers = {
+        ProfilingInfo.QUEUED: queued,
+        ProfilingInfo.SUBMIT: submitted,
+        ProfilingInfo.START: started,
+        ProfilingInfo.END: ended,
+        ProfilingInfo.COMPLETE: ended,
+    }
+    answer = pick(answers, name)
     known = held.queue and held.queue.profiles and held.event.status == COMPLETE
     require(known, Code.PROFILING_INFO_NOT_AVAILABLE)
     return answer
@@ -99,31 +107,31 @@ def clFlush(call: Call, queue: Queue) -> None:
 
 @Handler
 def clFinish(call: Call, queue: Queue) -> None:
-    call.enqueue(queue, _NO_ORDER, MARKER, Event(), blocking=True)
+    call.enqueue(queue, _NO_ORDER, Command.MARKER, Event(), blocking=True)
 
 
 @Handler
 def clEnqueueMarkerWithWaitList(call: Call, queue: Queue, order: Order) -> None:
-    call.enqueue(queue, order, MARKER, Event())
+    call.enqueue(queue, order, Command.MARKER, Event())
 
 
 @Handler
 def clEnqueueBarrierWithWaitList(call: Call, queue: Queue, order: Order) -> None:
-    call.enqueue(queue, order, BARRIER, Event())
+    call.enqueue(queue, order, Command.BARRIER, Event())
 
 
 @Handler
 def clEnqueueMarker(call: Call, queue: Queue, event: int) -> None:
     require(event)
-    call.enqueue(queue, Order(0, 0, event), MARKER, Event())
+    call.enqueue(queue, Order(0, 0, event), Command.MARKER, Event())
 
 
 @Handler
 def clEnqueueBarrier(call: Call, queue: Queue) -> None:
-    call.enqueue(queue, _NO_ORDER, BARRIER, Event())
+    call.enqueue(queue, _NO_ORDER, Command.BARRIER, Event())
 
 
 @Handler
 def clEnqueueWaitForEvents(call: Call, queue: Queue, count: U32, events: int) -> None:
     require(count and events)
-    call.enqueue(queue, Order(count, events, 0), BARRIER, Event())
+    call.enqueue(queue, Order(count, events, 0), Command.BARRIER, Event())

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import re
 from collections.abc import Sequence
@@ -24,11 +25,18 @@ from kernq.exec.api.calls import (
 from kernq.exec.api.objects import Memory, Object
 from kernq.exec.api.programs import Program, build_binary
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import KernelInfo
 from kernq.exec.peer import ONCE, REPEAT_ALIKE, REPEAT_SAME, Rule, Span
 from kernq.exec.process import Process
 from kernq.v1 import program_pb2
+from kernq.wire.protocol import MAX_SCALAR_BYTES
 
-_INDIRECT_ACCESS = range(0x4200, 0x4204)  # which is always allowed
+_INDIRECT_ACCESS = (
+    KernelInfo.EXEC_INFO_INDIRECT_HOST_ACCESS_INTEL,
+    KernelInfo.EXEC_INFO_INDIRECT_DEVICE_ACCESS_INTEL,
+    KernelInfo.EXEC_INFO_INDIRECT_SHARED_ACCESS_INTEL,
+    KernelInfo.EXEC_INFO_USM_PTRS_INTEL,
+)  # which is always allowed
 
 
 class LocalSize(int):
@@ -49,6 +57,16 @@ class Kernel(Object):
         self.described = program.built[name]._described
         self.parameters = program.built[name].parameters
         self.arguments: list[Argument] = [None] * len(self.parameters)
+        self.direct = self.described.direct
+        self.scalar_sizes = {
+            index: parameter.size
+            for index, parameter in enumerate(self.parameters)
+            if parameter.passing == "value" and 0 < parameter.size <= MAX_SCALAR_BYTES
+        }
+        """By index, for the arguments that travel apart from the launch."""
+        self._others = [n for n in range(len(self.parameters)) if n not in self.scalar_sizes]
+        self.last_stray = 0
+        """The latest of `Strays` when it last ran."""
         self.checked: set[object] = set()
         """The shapes of launch that the daemon has passed."""
         program.kernel_objects += 1
@@ -62,6 +80,19 @@ class Kernel(Object):
         )
         limits = self._session.call("DescribeKernel", request, client)
         return cast(program_pb2.DescribeKernelResponse, limits)
+
+    @cached_property
+    def word_spans(self) -> list[slice]:
+        """Where its `scalars` have room for pointers."""
+        sizes = self.scalar_sizes.values()
+        ends = zip(itertools.accumulate(sizes), sizes, strict=True)
+        return [slice(end - size, end - size % 8) for end, size in ends if size >= 8]
+
+    def scalars(self) -> bytes:
+        return b"".join(map(self.arguments.__getitem__, self.scalar_sizes))  # type: ignore[arg-type]
+
+    def all_but_scalars(self) -> tuple[Argument, ...]:
+        return tuple(map(self.arguments.__getitem__, self._others))
 
     def label(self, index: int) -> str:
         name = self.parameters[index].name.removeprefix("_arg_")
@@ -102,7 +133,7 @@ def clCloneKernel(call: Call, kernel: Kernel) -> int:
     return call.adopt(clone)
 
 
-@repeatable(Rule(keyed=(0, 1, 2), narrow=(1,), spans=(Span(3, 2, 1, keyed=False),)))
+@repeatable(Rule(keyed=(0, 1, 2), narrow=(1,), spans=(Span(3, 2, 1, keyed=False),), sets=True))
 def clSetKernelArg(call: Call, kernel: Kernel, index: U32, size: int, value: int) -> None:
     require(index < len(kernel.parameters), Code.INVALID_ARG_INDEX)
     parameter, call.repeat = kernel.parameters[index], REPEAT_ALIKE
@@ -129,7 +160,7 @@ def clSetKernelArg(call: Call, kernel: Kernel, index: U32, size: int, value: int
     kernel.arguments[index] = argument
 
 
-@repeatable(Rule(keyed=(0, 1), narrow=(1,)))
+@repeatable(Rule(keyed=(0, 1), narrow=(1,), sets=True))
 def clSetKernelArgMemPointerINTEL(call: Call, kernel: Kernel, index: U32, address: int) -> None:
     require(index < len(kernel.parameters), Code.INVALID_ARG_INDEX)
     parameter, call.repeat = kernel.parameters[index], REPEAT_ALIKE
@@ -138,7 +169,7 @@ def clSetKernelArgMemPointerINTEL(call: Call, kernel: Kernel, index: U32, addres
     kernel.arguments[index] = word(address) if is_word else address
 
 
-@repeatable(Rule(keyed=(0, 1), narrow=(1,)))
+@repeatable(Rule(keyed=(0, 1), narrow=(1,), sets=True))
 def clSetKernelExecInfo(call: Call, kernel: Kernel, name: U32) -> None:
     require(name in _INDIRECT_ACCESS, Code.INVALID_OPERATION)
     call.repeat = REPEAT_ALIKE
@@ -150,14 +181,14 @@ def _attributes(group: Sequence[int]) -> str:
 
 @Query
 def clGetKernelInfo(call: Call, kernel: Kernel, name: U32) -> bytes | str:
-    call.repeat = ONCE if name == 0x1192 else REPEAT_ALIKE
+    call.repeat = ONCE if name == KernelInfo.REFERENCE_COUNT else REPEAT_ALIKE
     answers: dict[int, Answer] = {
-        0x1190: kernel.name,
-        0x1191: uint(len(kernel.parameters)),
-        0x1192: uint(kernel.count),
-        0x1193: word(kernel.program.context.handle),
-        0x1194: word(kernel.program.handle),
-        0x1195: lambda: _attributes(kernel.limits.required_local_size),
+        KernelInfo.FUNCTION_NAME: kernel.name,
+        KernelInfo.NUM_ARGS: uint(len(kernel.parameters)),
+        KernelInfo.REFERENCE_COUNT: uint(kernel.count),
+        KernelInfo.CONTEXT: word(kernel.program.context.handle),
+        KernelInfo.PROGRAM: word(kernel.program.handle),
+        KernelInfo.ATTRIBUTES: lambda: _attributes(kernel.limits.required_local_size),
     }
     return pick(answers, name)
 
@@ -169,11 +200,15 @@ def clGetKernelArgInfo(call: Call, kernel: Kernel, index: U32, name: U32) -> byt
     asked = "-cl-kernel-arg-info" in kernel.program.options
     require(asked and parameter.name, Code.KERNEL_ARG_INFO_NOT_AVAILABLE)
     answers: dict[int, Answer] = {
-        0x1196: uint({"global": 0x119B, "local": 0x119C}.get(parameter.passing, 0x119E)),
-        0x1197: uint(0x11A3),  # ACCESS_QUALIFIER: none
-        0x1198: re.sub(r"^((const|local|global) )+", "", parameter.type),
-        0x1199: word("const " in parameter.type),
-        0x119A: parameter.name,
+        KernelInfo.ARG_ADDRESS_QUALIFIER: uint(
+            {"global": KernelInfo.ARG_ADDRESS_GLOBAL, "local": KernelInfo.ARG_ADDRESS_LOCAL}.get(
+                parameter.passing, KernelInfo.ARG_ADDRESS_PRIVATE
+            )
+        ),
+        KernelInfo.ARG_ACCESS_QUALIFIER: uint(KernelInfo.ARG_ACCESS_NONE),
+        KernelInfo.ARG_TYPE_NAME: re.sub(r"^((const|local|global) )+", "", parameter.type),
+        KernelInfo.ARG_TYPE_QUALIFIER: word("const " in parameter.type),
+        KernelInfo.ARG_NAME: parameter.name,
     }
     return pick(answers, name)
 
@@ -181,14 +216,16 @@ def clGetKernelArgInfo(call: Call, kernel: Kernel, index: U32, name: U32) -> byt
 @Query
 def clGetKernelWorkGroupInfo(call: Call, kernel: Kernel, device: int, name: U32) -> bytes | str:
     call.check_device(device, optional=True)
-    call.repeat = ONCE if name == 0x11B2 else REPEAT_ALIKE
+    call.repeat = ONCE if name == KernelInfo.LOCAL_MEM_SIZE else REPEAT_ALIKE
     asked = sum(each for each in kernel.arguments if isinstance(each, LocalSize))
     answers: dict[int, Answer] = {
-        0x11B0: lambda: word(kernel.limits.max_group_size),
-        0x11B1: lambda: word(*kernel.limits.required_local_size or (0, 0, 0)),
-        0x11B2: lambda: word(kernel.limits.local_bytes + asked),
-        0x11B3: lambda: word(kernel.limits.group_multiple),
-        0x11B4: word(0),  # PRIVATE_MEM_SIZE, which the daemon does not tell
+        KernelInfo.WORK_GROUP_SIZE: lambda: word(kernel.limits.max_group_size),
+        KernelInfo.COMPILE_WORK_GROUP_SIZE: lambda: word(
+            *kernel.limits.required_local_size or (0, 0, 0)
+        ),
+        KernelInfo.LOCAL_MEM_SIZE: lambda: word(kernel.limits.local_bytes + asked),
+        KernelInfo.PREFERRED_WORK_GROUP_SIZE_MULTIPLE: lambda: word(kernel.limits.group_multiple),
+        KernelInfo.PRIVATE_MEM_SIZE: word(0),  # The daemon does not tell.
     }
     return pick(answers, name)
 
@@ -205,10 +242,10 @@ def clGetKernelSubGroupInfo(
         return math.prod(call.words(given, size // 8))
 
     answers: dict[int, Answer] = {
-        0x2033: word(width),  # MAX_SUB_GROUP_SIZE_FOR_NDRANGE
-        0x2034: lambda: word(-(-product() // width)),  # SUB_GROUP_COUNT_FOR_NDRANGE
-        0x11B9: word(-(-most // width)),  # MAX_NUM_SUB_GROUPS
-        0x11BA: word(0),  # COMPILE_NUM_SUB_GROUPS
-        0x410A: word(0),  # COMPILE_SUB_GROUP_SIZE_INTEL
+        KernelInfo.MAX_SUB_GROUP_SIZE_FOR_NDRANGE: word(width),
+        KernelInfo.SUB_GROUP_COUNT_FOR_NDRANGE: lambda: word(-(-product() // width)),
+        KernelInfo.MAX_NUM_SUB_GROUPS: word(-(-most // width)),
+        KernelInfo.COMPILE_NUM_SUB_GROUPS: word(0),
+        KernelInfo.COMPILE_SUB_GROUP_SIZE_INTEL: word(0),
     }
     return pick(answers, name)

@@ -2,29 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
+from collections import defaultdict
 from collections.abc import Iterator
 from operator import mod
 
 from kernq._job import start_job
 from kernq._script import LaunchForm
 from kernq._steps import Encoded
-from kernq.errors import cannot_run
+from kernq.errors import Error, cannot_run
 from kernq.exec.api.calls import U32, Call, Handler, Order, repeatable, word
 from kernq.exec.api.kernels import Kernel, LocalSize
 from kernq.exec.api.objects import Memory, Queue
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import Command
 from kernq.exec.device import Device
 from kernq.exec.memory import Allocation
 from kernq.exec.peer import REPEAT_ALIKE, Rule, Span
 from kernq.exec.pointers import USE_USM, whereabouts
+from kernq.exec.process import Process
 from kernq.exec.timeline import Event
 from kernq.v1 import job_pb2
 from kernq.v1.buffer_pb2 import Layout
 
 Sizes = tuple[int, ...]
 
-_MOST_PACKED = 16
 _NULL = job_pb2.Argument(null=True).SerializeToString()
 _RULE = Rule(
     keyed=(0, 1, 2, 6),
@@ -36,22 +39,20 @@ _RULE = Rule(
 
 
 class Launch:
-    """A command's action."""
-
-    __slots__ = ("_forms", "_given", "_head", "_heap", "_held", "_kernel", "_named", "_scalars")
+    """A launch but for its scalars."""
 
     def __init__(self, call: Call, kernel: Kernel, head: bytes) -> None:
-        self._heap, self._kernel, self._head = call.process.heap, kernel, head
-        self._given = tuple(kernel.arguments)
+        self._heap, self._head, self.kernel = call.process.heap, head, kernel
         self._named: list[tuple[Allocation, int]] = []  # each with its argument's index
-        forms, scalars = [], []
-        for index, argument in enumerate(self._given):
+        self._large = b""  # the words of the values that are no scalars
+        forms = []
+        for index, argument in enumerate(kernel.arguments):
             if isinstance(argument, bytes):
-                if len(argument) <= _MOST_PACKED:
+                if index in kernel.scalar_sizes:
                     forms.append(_scalar(len(argument)))
-                    scalars.append(argument)
                 else:
                     forms.append(_value(argument))
+                    self._large += argument[: len(argument) // 8 * 8]
             elif isinstance(argument, LocalSize):
                 forms.append(_local(argument))
             elif argument == 0:
@@ -60,51 +61,45 @@ class Launch:
                 allocation, offset = self._find(call, index, argument)
                 self._named.append((allocation, index))
                 if allocation.cells:
-                    forms.append(_scalar(8))
-                    scalars.append(word(allocation.address + offset))
+                    forms.append(_value(word(allocation.address + offset)))
                 else:
                     forms.append(_pointer(allocation.block.buffer.id, allocation.offset + offset))
-        self._forms, self._scalars = tuple(forms), b"".join(scalars)
-
-    @property
-    def name(self) -> str:
-        return self._kernel.name
-
-    @property
-    def direct(self) -> bool:
-        return self._kernel.described.direct
+        self._forms = tuple(forms)
 
     def labelled(self) -> Iterator[tuple[Allocation, str]]:
-        return ((allocation, self._kernel.label(index)) for allocation, index in self._named)
+        return ((allocation, self.kernel.label(index)) for allocation, index in self._named)
 
-    def values(self) -> Iterator[tuple[bytes, str]]:
-        given = enumerate(self._given)
-        return ((value, self._kernel.label(n)) for n, value in given if isinstance(value, bytes))
-
-    def encoded(self) -> Encoded:
-        placed = [allocation for allocation, _ in self._named if allocation.cells]
-        placements, block = b"", None
-        if not self.direct:
-            placed = list(dict.fromkeys(placed + self._heap.placed()))
-            if block := self._heap.anchor():
-                placements = _anchor(block.buffer.id)
-        if placed:
-            placements += b"".join([allocation.placement for allocation in placed])
-        form = LaunchForm(self._head + placements, self._forms)
-        self._held = (placed, block)
-        return Encoded(form, self._scalars, len(placements))
-
-    def __call__(self, device: Device) -> None:
-        if self.direct:
-            parameters = self._kernel.parameters
+    def announce(self, device: Device, scalars: list[bytes]) -> None:
+        """Tell the device what it may reach when it runs with each of these."""
+        if self.kernel.direct:
+            parameters = self.kernel.parameters
             for allocation, index in self._named:
                 device.use(allocation, 0, allocation.size, parameters[index].writable)
-        else:  # It may reach any shared memory.
-            for mirror in self._heap.mirrors.copy():
-                device.use_mirror(mirror, 0, mirror.used, writes=True)
-            for allocation in self._heap.placed():
-                device.use(allocation, 0, allocation.size, writes=True)
-        device.add(self.encoded())
+            return
+        for mirror in self._heap.mirrors.copy():
+            device.use_mirror(mirror, 0, mirror.used, writes=True)
+        for allocation in self._heap.placed():
+            device.use(allocation, 0, allocation.size, writes=True)
+        spans = self.kernel.word_spans
+        if words := self._large + b"".join([each[span] for span in spans for each in scalars]):
+            device.strays.look_at(words)
+
+    def encoded(self, scalars: bytes, fenced: bool = False) -> Encoded:
+        """A `fenced` kernel is stopped at an access beyond the program's device memory."""
+        placed = [allocation for allocation, _ in self._named if allocation.cells]
+        more, block = b"", None
+        if not self.kernel.direct:
+            placed = list(dict.fromkeys(placed + self._heap.placed()))
+            if block := self._heap.anchor():
+                more = _anchor(block.buffer.id)
+        if placed:
+            more += b"".join([allocation.placement for allocation in placed])
+        if fenced:
+            span = self._heap.real_span()
+            fence = job_pb2.Launch(checked=True, real_start=span.start, real_stop=span.stop)
+            more += fence.SerializeToString()
+        self._held = (placed, block)
+        return Encoded(LaunchForm(self._head + more, self._forms), scalars, len(more))
 
     def _find(
         self, call: Call, index: int, argument: Memory | int | None
@@ -113,13 +108,46 @@ class Launch:
             return argument.allocation, argument.offset
         if argument and (allocation := self._heap.find(argument)):
             return allocation, argument - allocation.address
-        subject = f"Argument {self._kernel.label(index)} of kernel '{self.name}'"
+        subject = f"Argument {self.kernel.label(index)} of kernel '{self.kernel.name}'"
         if argument is None:
             raise Refused(Code.INVALID_KERNEL_ARGS, f"{subject} has not been set.")
         where = whereabouts(call.peer.region_of(argument))
         raise Refused(
             Code.INVALID_KERNEL_ARGS, f"{subject} is {argument:#x}, a pointer {where}.\n{USE_USM}"
         )
+
+
+class Launches:
+    """A command's action: launches in a row, each with its scalars."""
+
+    def __init__(self, process: Process, row: list[tuple[Launch, bytes]]) -> None:
+        self._process, self._row = process, row
+
+    def launches_of(self, kernel: str) -> list[Launch]:
+        return list(dict.fromkeys(each for each, _ in self._row if each.kernel.name == kernel))
+
+    def __call__(self, device: Device) -> None:
+        scalars: defaultdict[Launch, list[bytes]] = defaultdict(list)
+        for launch, given in self._row:
+            scalars[launch].append(given)
+        for launch, each in scalars.items():
+            launch.announce(device, each)
+        stray = device.strays.latest
+        steps = {launch: self._step(launch, each[0], stray) for launch, each in scalars.items()}
+        for launch in steps:
+            launch.kernel.last_stray = stray
+        device.add_launches(steps, self._row)
+
+    def _step(self, launch: Launch, scalars: bytes, stray: int) -> Encoded:
+        process, kernel = self._process, launch.kernel
+        if not (kernel.direct or kernel.last_stray == stray or process.setup.checked):
+            # It may have no such build, as when its variables are in use. Then it runs as it is.
+            with contextlib.suppress(Error):
+                start_job(
+                    process.session, [step := launch.encoded(scalars, True)], dry_run=True
+                ).result()
+                return step
+        return launch.encoded(scalars)
 
 
 @repeatable(_RULE)
@@ -135,13 +163,13 @@ def clEnqueueNDRangeKernel(
 ) -> None:
     require(1 <= dimensions <= 3, Code.INVALID_WORK_DIMENSION)
     shape = [call.words(at, dimensions) if at else () for at in (size, group, offset)]
-    _launch(call, queue, kernel, order, 0x11F0, *shape)
+    _launch(call, queue, kernel, order, Command.NDRANGE_KERNEL, *shape)
     call.repeat = REPEAT_ALIKE
 
 
 @Handler
 def clEnqueueTask(call: Call, queue: Queue, kernel: Kernel, order: Order) -> None:
-    _launch(call, queue, kernel, order, 0x11F1, (1,), (1,), ())
+    _launch(call, queue, kernel, order, Command.TASK, (1,), (1,), ())
 
 
 def _launch(
@@ -149,7 +177,7 @@ def _launch(
     queue: Queue,
     kernel: Kernel,
     order: Order,
-    type: int,
+    type: Command,
     size: Sizes,
     group: Sizes,
     offset: Sizes,
@@ -158,7 +186,8 @@ def _launch(
     if not size or 0 in size:
         call.enqueue(queue, order, type, Event())
         return
-    call.enqueue(queue, order, type, Event(checked_launch(call, kernel, size, group, offset)))
+    row = [(checked_launch(call, kernel, size, group, offset), kernel.scalars())]
+    call.enqueue(queue, order, type, Event(Launches(call.process, row)))
 
 
 def checked_launch(call: Call, kernel: Kernel, size: Sizes, group: Sizes, offset: Sizes) -> Launch:
@@ -179,7 +208,7 @@ def checked_launch(call: Call, kernel: Kernel, size: Sizes, group: Sizes, offset
         *local,
     )
     if shape not in kernel.checked and not call.process.timeline.failure:
-        start_job(call.process.session, [launch.encoded()], dry_run=True).result()
+        start_job(call.process.session, [launch.encoded(kernel.scalars())], dry_run=True).result()
         kernel.checked.add(shape)
     return launch
 

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from typing import ClassVar
 
 from kernq.exec.codes import Code, Refused
+from kernq.exec.constants import Command
 from kernq.exec.memory import Allocation
 from kernq.exec.process import Process
 from kernq.exec.timeline import Event
 
 OUT_OF_ORDER, PROFILING = 1, 2
-MARKER, USER, BARRIER = 0x11FE, 0x1204, 0x1205
 
 
 class Object:
@@ -41,17 +41,17 @@ class Queue(Object):
         self._barrier: list[Event] = []  # the last command that holds up those after it, if any
         self._waiting: list[Event] = []  # those since then that wait for a user's event
 
-    def append(self, event: Event, type: int, has_wait_list: bool) -> list[Event]:
+    def append(self, event: Event, type: Command, has_wait_list: bool) -> list[Event]:
         """Return the commands that must have their place in the order before this one."""
         earlier = self._barrier
         if not self.flags & OUT_OF_ORDER:
             self._barrier = [event]
             return earlier
         self._waiting = [each for each in self._waiting if each.unmet]
-        if type in (MARKER, BARRIER) and not has_wait_list:
+        if type in (Command.MARKER, Command.BARRIER) and not has_wait_list:
             earlier = earlier + self._waiting
         self._waiting.append(event)
-        if type == BARRIER:
+        if type == Command.BARRIER:
             self._barrier = [event]
         return earlier
 
@@ -59,7 +59,7 @@ class Queue(Object):
 class EventObject(Object):
     INVALID = Code.INVALID_EVENT
 
-    def __init__(self, source: Queue | Context, type: int, event: Event) -> None:
+    def __init__(self, source: Queue | Context, type: Command, event: Event) -> None:
         self.owner, self.type, self.event = source, type, event
         self.queue = source if isinstance(source, Queue) else None
         self.context = source.context if isinstance(source, Queue) else source

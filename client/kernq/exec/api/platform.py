@@ -9,6 +9,7 @@ from collections.abc import Mapping
 
 from kernq.exec.api.calls import U32, Answer, Call, Handler, Locator, Query, pick, uint, word
 from kernq.exec.codes import Code, require
+from kernq.exec.constants import DeviceInfo, PlatformInfo
 from kernq.exec.functions import BY_ADDRESS
 from kernq.exec.memory import ALIGNMENT
 from kernq.exec.peer import REPEAT_ALIKE
@@ -92,15 +93,15 @@ def clGetDeviceIDs(
 def clGetPlatformInfo(call: Call, platform: int, name: U32) -> bytes | str:
     _check_platform(call, platform)
     answers: dict[int, Answer] = {
-        0x0900: "FULL_PROFILE",
-        0x0901: _VERSION,
-        0x0902: "kernq",  # NAME
-        0x0903: "kernq",  # VENDOR
-        0x0904: " ".join(_EXTENSIONS),
-        0x0905: word(1),  # HOST_TIMER_RESOLUTION
-        0x0906: uint(_version(3, 0)),
-        0x0907: _named(_EXTENSIONS),
-        0x0920: "KERNQ",  # ICD_SUFFIX_KHR
+        PlatformInfo.PROFILE: "FULL_PROFILE",
+        PlatformInfo.VERSION: _VERSION,
+        PlatformInfo.NAME: "kernq",
+        PlatformInfo.VENDOR: "kernq",
+        PlatformInfo.EXTENSIONS: " ".join(_EXTENSIONS),
+        PlatformInfo.HOST_TIMER_RESOLUTION: word(1),
+        PlatformInfo.NUMERIC_VERSION: uint(_version(3, 0)),
+        PlatformInfo.EXTENSIONS_WITH_VERSION: _named(_EXTENSIONS),
+        PlatformInfo.ICD_SUFFIX_KHR: "KERNQ",
     }
     return pick(answers, name)
 
@@ -109,87 +110,142 @@ def clGetPlatformInfo(call: Call, platform: int, name: U32) -> bytes | str:
 def clGetDeviceInfo(call: Call, device: int, name: U32) -> bytes | str:
     call.check_device(device)
     call.repeat = REPEAT_ALIKE
-    if name == 0x1031:  # PLATFORM
+    if name == DeviceInfo.PLATFORM:
         return word(call.peer.platform)
     return pick(_facts(call.process.setup.device), name)
 
 
 def _facts(device: Device) -> Mapping[int, Answer]:
     extensions = _EXTENSIONS + ["cl_khr_fp64"] * device.fp64 + ["cl_khr_fp16"] * device.fp16
-    widths = [1, 1, 1, 1, 1, int(device.fp64)]  # char, short, int, long, float and double
     return {
-        0x1000: word(_GPU),  # TYPE
-        0x1001: _NONE,  # VENDOR_ID
-        0x1002: uint(device.compute_units),
-        0x1003: uint(3),  # MAX_WORK_ITEM_DIMENSIONS
-        0x1004: word(device.max_group_size),
-        0x1005: word(*device.max_local_size),
-        **{0x1006 + n: uint(width) for n, width in enumerate(widths)},  # PREFERRED_VECTOR_WIDTH
-        **{0x1036 + n: uint(width) for n, width in enumerate(widths)},  # NATIVE_VECTOR_WIDTH
-        **dict.fromkeys((0x1034, 0x103C), uint(device.fp16)),  # the same two for half
-        0x100C: _NONE,  # MAX_CLOCK_FREQUENCY, which the daemon does not tell
-        0x100D: uint(64),  # ADDRESS_BITS
-        0x1010: word(device.memory),  # MAX_MEM_ALLOC_SIZE: what is over the driver's is split
-        0x1017: word(1024),  # MAX_PARAMETER_SIZE
-        0x1019: uint(8 * ALIGNMENT),  # MEM_BASE_ADDR_ALIGN
-        0x101A: uint(ALIGNMENT),  # MIN_DATA_TYPE_ALIGN_SIZE
-        0x101B: word(_IEEE),  # SINGLE_FP_CONFIG
-        0x1032: word((_IEEE | 0b11000) * device.fp64),  # DOUBLE_FP_CONFIG
-        0x1033: word(0b110 * device.fp16),  # HALF_FP_CONFIG
-        0x101C: uint(2 * bool(device.cache_bytes)),  # GLOBAL_MEM_CACHE_TYPE
-        0x101D: uint(device.cache_line),
-        0x101E: word(device.cache_bytes),
-        0x101F: word(device.memory),
-        0x1020: word(64 << 10),  # MAX_CONSTANT_BUFFER_SIZE
-        0x1021: uint(8),  # MAX_CONSTANT_ARGS
-        0x1022: uint(1 if device.is_gpu else 2),  # LOCAL_MEM_TYPE
-        0x1023: word(CUDA_LOCAL_MEMORY if device.id.startswith("cuda") else device.local_memory),
-        0x1024: _NONE,  # ERROR_CORRECTION_SUPPORT
-        0x1025: word(1000),  # PROFILING_TIMER_RESOLUTION
-        # ENDIAN_LITTLE, AVAILABLE, COMPILER_AVAILABLE, LINKER_AVAILABLE, REFERENCE_COUNT and
-        # PREFERRED_INTEROP_USER_SYNC
-        **dict.fromkeys((0x1026, 0x1027, 0x1028, 0x103E, 0x1047, 0x1048), uint(1)),
-        0x1029: word(1),  # EXECUTION_CAPABILITIES
-        0x102A: word(0b11),  # QUEUE_ON_HOST_PROPERTIES
-        0x102B: device.name,
-        0x102C: "kernq",  # VENDOR
-        0x102D: f"1.0 ({device.driver})",  # DRIVER_VERSION
-        0x102E: "FULL_PROFILE",
-        0x102F: _VERSION,
-        0x1030: " ".join(extensions),
-        0x1035: _NONE,  # HOST_UNIFIED_MEMORY
-        0x103D: "OpenCL C 1.2 ",
-        0x103F: "",  # BUILT_IN_KERNELS
-        0x1049: word(1 << 20),  # PRINTF_BUFFER_SIZE
-        0x104D: word(64 << 10),  # MAX_GLOBAL_VARIABLE_SIZE
-        0x1054: word(0),  # GLOBAL_VARIABLE_PREFERRED_TOTAL_SIZE
-        **dict.fromkeys((0x1058, 0x1059, 0x105A), _NONE),  # the atomics' preferred alignments
-        0x105B: " ".join(f"SPIR-V_{major}.{minor}" for major, minor in _SPIRV),
-        0x105C: uint(device.max_group_size // min(device.sub_group_sizes, default=1)),
-        0x105D: _NONE,  # SUB_GROUP_INDEPENDENT_FORWARD_PROGRESS
-        0x105E: uint(_version(3, 0)),
-        0x1060: _named(extensions),
-        0x1061: b"".join(_named(["SPIR-V"], _version(*version)) for version in _SPIRV),
-        0x1062: b"",  # BUILT_IN_KERNELS_WITH_VERSION
-        0x1063: word(_ATOMICS),  # ATOMIC_MEMORY_CAPABILITIES
-        0x1064: word(_ATOMICS | 0b1000),  # ATOMIC_FENCE_CAPABILITIES
-        0x1065: _NONE,  # NON_UNIFORM_WORK_GROUP_SUPPORT
-        0x1066: b"".join(_named(["OpenCL C"], _version(*v)) for v in ((1, 1), (1, 2), (3, 0))),
-        0x1067: word(32 if 32 in device.sub_group_sizes else 16),  # PREFERRED_..._SIZE_MULTIPLE
-        0x1068: uint(1),  # WORK_GROUP_COLLECTIVE_FUNCTIONS_SUPPORT
-        0x1069: uint(1),  # GENERIC_ADDRESS_SPACE_SUPPORT
-        0x106A: lambda: uuid.uuid5(uuid.NAMESPACE_OID, device.id + device.name).bytes,
-        0x106F: _named(_FEATURES + ["__opencl_c_fp64"] * device.fp64, _version(3, 0)),
-        0x1072: "v0000-01-01-00",  # LATEST_CONFORMANCE_VERSION_PASSED: none
-        0x4108: word(*device.sub_group_sizes),
-        **dict.fromkeys((0x4190, 0x4191, 0x4192), word(_USM)),  # host, device and shared
-        **dict.fromkeys((0x4193, 0x4194), word(0)),  # across devices, and the system's memory
+        DeviceInfo.TYPE: word(_GPU),
+        DeviceInfo.VENDOR_ID: _NONE,
+        DeviceInfo.MAX_COMPUTE_UNITS: uint(device.compute_units),
+        DeviceInfo.MAX_WORK_ITEM_DIMENSIONS: uint(3),
+        DeviceInfo.MAX_WORK_GROUP_SIZE: word(device.max_group_size),
+        DeviceInfo.MAX_WORK_ITEM_SIZES: word(*device.max_local_size),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_CHAR: uint(1),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_SHORT: uint(1),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_INT: uint(1),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_LONG: uint(1),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_FLOAT: uint(1),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_DOUBLE: uint(device.fp64),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_CHAR: uint(1),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_SHORT: uint(1),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_INT: uint(1),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_LONG: uint(1),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_FLOAT: uint(1),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_DOUBLE: uint(device.fp64),
+        DeviceInfo.PREFERRED_VECTOR_WIDTH_HALF: uint(device.fp16),
+        DeviceInfo.NATIVE_VECTOR_WIDTH_HALF: uint(device.fp16),
+        DeviceInfo.MAX_CLOCK_FREQUENCY: _NONE,  # The daemon does not tell.
+        DeviceInfo.ADDRESS_BITS: uint(64),
+        DeviceInfo.MAX_MEM_ALLOC_SIZE: word(device.memory),  # What is over the driver's is split.
+        DeviceInfo.MAX_PARAMETER_SIZE: word(1024),
+        DeviceInfo.MEM_BASE_ADDR_ALIGN: uint(8 * ALIGNMENT),
+        DeviceInfo.MIN_DATA_TYPE_ALIGN_SIZE: uint(ALIGNMENT),
+        DeviceInfo.SINGLE_FP_CONFIG: word(_IEEE),
+        DeviceInfo.DOUBLE_FP_CONFIG: word((_IEEE | 0b11000) * device.fp64),
+        DeviceInfo.HALF_FP_CONFIG: word(0b110 * device.fp16),
+        DeviceInfo.GLOBAL_MEM_CACHE_TYPE: uint(2 * bool(device.cache_bytes)),
+        DeviceInfo.GLOBAL_MEM_CACHELINE_SIZE: uint(device.cache_line),
+        DeviceInfo.GLOBAL_MEM_CACHE_SIZE: word(device.cache_bytes),
+        DeviceInfo.GLOBAL_MEM_SIZE: word(device.memory),
+        DeviceInfo.MAX_CONSTANT_BUFFER_SIZE: word(64 << 10),
+        DeviceInfo.MAX_CONSTANT_ARGS: uint(8),
+        DeviceInfo.LOCAL_MEM_TYPE: uint(1 if device.is_gpu else 2),
+        DeviceInfo.LOCAL_MEM_SIZE: word(
+            CUDA_LOCAL_MEMORY if device.id.startswith("cuda") else device.local_memory
+        ),
+        DeviceInfo.ERROR_CORRECTION_SUPPORT: _NONE,
+        DeviceInfo.PROFILING_TIMER_RESOLUTION: word(1000),
+        DeviceInfo.ENDIAN_LITTLE: uint(1),
+        DeviceInfo.AVAILABLE: uint(1),
+        DeviceInfo.COMPILER_AVAILABLE: uint(1),
+        DeviceInfo.LINKER_AVAILABLE: uint(1),
+        DeviceInfo.REFERENCE_COUNT: uint(1),
+        DeviceInfo.PREFERRED_INTEROP_USER_SYNC: uint(1),
+        DeviceInfo.EXECUTION_CAPABILITIES: word(1),
+        DeviceInfo.QUEUE_ON_HOST_PROPERTIES: word(0b11),
+        DeviceInfo.NAME: device.name,
+        DeviceInfo.VENDOR: "kernq",
+        DeviceInfo.DRIVER_VERSION: f"1.0 ({device.driver})",
+        DeviceInfo.PROFILE: "FULL_PROFILE",
+        DeviceInfo.VERSION: _VERSION,
+        DeviceInfo.EXTENSIONS: " ".join(extensions),
+        DeviceInfo.HOST_UNIFIED_MEMORY: _NONE,
+        DeviceInfo.OPENCL_C_VERSION: "OpenCL C 1.2 ",
+        DeviceInfo.BUILT_IN_KERNELS: "",
+        DeviceInfo.PRINTF_BUFFER_SIZE: word(1 << 20),
+        DeviceInfo.MAX_GLOBAL_VARIABLE_SIZE: word(64 << 10),
+        DeviceInfo.GLOBAL_VARIABLE_PREFERRED_TOTAL_SIZE: word(0),
+        DeviceInfo.PREFERRED_PLATFORM_ATOMIC_ALIGNMENT: _NONE,
+        DeviceInfo.PREFERRED_GLOBAL_ATOMIC_ALIGNMENT: _NONE,
+        DeviceInfo.PREFERRED_LOCAL_ATOMIC_ALIGNMENT: _NONE,
+        DeviceInfo.IL_VERSION: " ".join(f"SPIR-V_{major}.{minor}" for major, minor in _SPIRV),
+        DeviceInfo.MAX_NUM_SUB_GROUPS: uint(
+            device.max_group_size // min(device.sub_group_sizes, default=1)
+        ),
+        DeviceInfo.SUB_GROUP_INDEPENDENT_FORWARD_PROGRESS: _NONE,
+        DeviceInfo.NUMERIC_VERSION: uint(_version(3, 0)),
+        DeviceInfo.EXTENSIONS_WITH_VERSION: _named(extensions),
+        DeviceInfo.ILS_WITH_VERSION: b"".join(
+            _named(["SPIR-V"], _version(*version)) for version in _SPIRV
+        ),
+        DeviceInfo.BUILT_IN_KERNELS_WITH_VERSION: b"",
+        DeviceInfo.ATOMIC_MEMORY_CAPABILITIES: word(_ATOMICS),
+        DeviceInfo.ATOMIC_FENCE_CAPABILITIES: word(_ATOMICS | 0b1000),
+        DeviceInfo.NON_UNIFORM_WORK_GROUP_SUPPORT: _NONE,
+        DeviceInfo.OPENCL_C_ALL_VERSIONS: b"".join(
+            _named(["OpenCL C"], _version(*v)) for v in ((1, 1), (1, 2), (3, 0))
+        ),
+        DeviceInfo.PREFERRED_WORK_GROUP_SIZE_MULTIPLE: word(
+            32 if 32 in device.sub_group_sizes else 16
+        ),
+        DeviceInfo.WORK_GROUP_COLLECTIVE_FUNCTIONS_SUPPORT: uint(1),
+        DeviceInfo.GENERIC_ADDRESS_SPACE_SUPPORT: uint(1),
+        DeviceInfo.UUID: lambda: uuid.uuid5(uuid.NAMESPACE_OID, device.id + device.name).bytes,
+        DeviceInfo.OPENCL_C_FEATURES: _named(
+            _FEATURES + ["__opencl_c_fp64"] * device.fp64, _version(3, 0)
+        ),
+        DeviceInfo.LATEST_CONFORMANCE_VERSION_PASSED: "v0000-01-01-00",  # none
+        DeviceInfo.SUB_GROUP_SIZES_INTEL: word(*device.sub_group_sizes),
+        DeviceInfo.HOST_MEM_CAPABILITIES_INTEL: word(_USM),
+        DeviceInfo.DEVICE_MEM_CAPABILITIES_INTEL: word(_USM),
+        DeviceInfo.SINGLE_DEVICE_SHARED_MEM_CAPABILITIES_INTEL: word(_USM),
+        DeviceInfo.CROSS_DEVICE_SHARED_MEM_CAPABILITIES_INTEL: word(0),
+        DeviceInfo.SHARED_SYSTEM_MEM_CAPABILITIES_INTEL: word(0),
         # It has no images, sub-devices, queues on the device, shared virtual memory or pipes.
-        **dict.fromkeys((0x100E, 0x100F, 0x1016, 0x1018, 0x104A, 0x104B, 0x104C), _NONE),
-        **dict.fromkeys((*range(0x1011, 0x1016), 0x1040, 0x1041), word(0)),
-        **dict.fromkeys((0x1042, 0x1044, 0x1045, 0x104E, 0x1053, 0x1070), word(0)),
-        **dict.fromkeys((0x1043, *range(0x104F, 0x1053), 0x1055, 0x1056, 0x1057, 0x1071), _NONE),
-        0x1046: b"",
+        DeviceInfo.MAX_READ_IMAGE_ARGS: _NONE,
+        DeviceInfo.MAX_WRITE_IMAGE_ARGS: _NONE,
+        DeviceInfo.IMAGE_SUPPORT: _NONE,
+        DeviceInfo.MAX_SAMPLERS: _NONE,
+        DeviceInfo.IMAGE_PITCH_ALIGNMENT: _NONE,
+        DeviceInfo.IMAGE_BASE_ADDRESS_ALIGNMENT: _NONE,
+        DeviceInfo.MAX_READ_WRITE_IMAGE_ARGS: _NONE,
+        DeviceInfo.IMAGE2D_MAX_WIDTH: word(0),
+        DeviceInfo.IMAGE2D_MAX_HEIGHT: word(0),
+        DeviceInfo.IMAGE3D_MAX_WIDTH: word(0),
+        DeviceInfo.IMAGE3D_MAX_HEIGHT: word(0),
+        DeviceInfo.IMAGE3D_MAX_DEPTH: word(0),
+        DeviceInfo.IMAGE_MAX_BUFFER_SIZE: word(0),
+        DeviceInfo.IMAGE_MAX_ARRAY_SIZE: word(0),
+        DeviceInfo.PARENT_DEVICE: word(0),
+        DeviceInfo.PARTITION_PROPERTIES: word(0),
+        DeviceInfo.PARTITION_AFFINITY_DOMAIN: word(0),
+        DeviceInfo.QUEUE_ON_DEVICE_PROPERTIES: word(0),
+        DeviceInfo.SVM_CAPABILITIES: word(0),
+        DeviceInfo.DEVICE_ENQUEUE_CAPABILITIES: word(0),
+        DeviceInfo.PARTITION_MAX_SUB_DEVICES: _NONE,
+        DeviceInfo.QUEUE_ON_DEVICE_PREFERRED_SIZE: _NONE,
+        DeviceInfo.QUEUE_ON_DEVICE_MAX_SIZE: _NONE,
+        DeviceInfo.MAX_ON_DEVICE_QUEUES: _NONE,
+        DeviceInfo.MAX_ON_DEVICE_EVENTS: _NONE,
+        DeviceInfo.MAX_PIPE_ARGS: _NONE,
+        DeviceInfo.PIPE_MAX_ACTIVE_RESERVATIONS: _NONE,
+        DeviceInfo.PIPE_MAX_PACKET_SIZE: _NONE,
+        DeviceInfo.PIPE_SUPPORT: _NONE,
+        DeviceInfo.PARTITION_TYPE: b"",
     }
 
 

@@ -23,12 +23,12 @@ from kernq.exec.api.calls import (
 )
 from kernq.exec.api.objects import Context, Object
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import ProgramInfo
 from kernq.exec.units import Unit
 from kernq.wire.addressing import ACCESSOR
 
 _SUCCESS, _NOT_BUILT, _FAILED = 0, -1, -2
 _NO_BINARY, _OBJECT, _LIBRARY, _EXECUTABLE = 0, 1, 2, 4
-_BINARIES = 0x1166
 _LINK_OPTIONS = frozenset({"-create-library", "-enable-link-options"})
 # What the daemon says of code that OpenCL accepts: some without kernels, and some for linking.
 _NO_KERNEL, _INCOMPLETE = "The program has no kernel.", "The program is incomplete."
@@ -226,20 +226,20 @@ def clLinkProgram(
 
 @Query
 def clGetProgramInfo(call: Call, program: Program, name: U32) -> bytes | str:
-    if name == _BINARIES:
+    if name == ProgramInfo.BINARIES:
         return Indirect(program.binary())
     answers: dict[int, Answer] = {
-        0x1160: uint(program.count),
-        0x1161: word(program.context.handle),
-        0x1162: uint(1),  # NUM_DEVICES
-        0x1163: word(call.peer.device),
-        0x1164: (program.source or b"") + b"\0",
-        0x1165: lambda: word(len(program.binary())),
-        0x1167: lambda: word(len(program.kernel_names())),
-        0x1168: lambda: ";".join(program.kernel_names()),
-        0x1169: program.il,
-        0x116A: uint(0),  # SCOPE_GLOBAL_CTORS_PRESENT
-        0x116B: uint(0),  # SCOPE_GLOBAL_DTORS_PRESENT
+        ProgramInfo.REFERENCE_COUNT: uint(program.count),
+        ProgramInfo.CONTEXT: word(program.context.handle),
+        ProgramInfo.NUM_DEVICES: uint(1),
+        ProgramInfo.DEVICES: word(call.peer.device),
+        ProgramInfo.SOURCE: (program.source or b"") + b"\0",
+        ProgramInfo.BINARY_SIZES: lambda: word(len(program.binary())),
+        ProgramInfo.NUM_KERNELS: lambda: word(len(program.kernel_names())),
+        ProgramInfo.KERNEL_NAMES: lambda: ";".join(program.kernel_names()),
+        ProgramInfo.IL: program.il,
+        ProgramInfo.SCOPE_GLOBAL_CTORS_PRESENT: uint(0),
+        ProgramInfo.SCOPE_GLOBAL_DTORS_PRESENT: uint(0),
     }
     return pick(answers, name)
 
@@ -248,10 +248,10 @@ def clGetProgramInfo(call: Call, program: Program, name: U32) -> bytes | str:
 def clGetProgramBuildInfo(call: Call, program: Program, device: int, name: U32) -> bytes | str:
     call.check_device(device)
     answers: dict[int, Answer] = {
-        0x1181: uint(program.status),
-        0x1182: program.options,
-        0x1183: program.log,
-        0x1184: uint(program.type),
-        0x1185: word(0),  # GLOBAL_VARIABLE_TOTAL_SIZE, which the daemon does not tell
+        ProgramInfo.BUILD_STATUS: uint(program.status),
+        ProgramInfo.BUILD_OPTIONS: program.options,
+        ProgramInfo.BUILD_LOG: program.log,
+        ProgramInfo.BINARY_TYPE: uint(program.type),
+        ProgramInfo.BUILD_GLOBAL_VARIABLE_TOTAL_SIZE: word(0),  # The daemon does not tell.
     }
     return pick(answers, name)

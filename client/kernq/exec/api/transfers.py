@@ -9,6 +9,7 @@ from kernq.exec.api.buffers import HOST_NO_ACCESS, HOST_READ_ONLY, HOST_WRITE_ON
 from kernq.exec.api.calls import U32, Call, Creator, Handler, Order
 from kernq.exec.api.objects import Memory, Queue
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import Command
 from kernq.exec.moves import Place, Rectangle
 from kernq.exec.timeline import Event
 from kernq.wire.units import counted
@@ -61,7 +62,9 @@ def clEnqueueReadBuffer(
         _in_buffer(queue, memory, offset, size, _NOT_READ),
         at_pointer(call, host, size),
     )
-    call.enqueue(queue, order, 0x11F3, moves.copy(call.peer, source, target, size), blocking)
+    call.enqueue(
+        queue, order, Command.READ_BUFFER, moves.copy(call.peer, source, target, size), blocking
+    )
 
 
 @Handler
@@ -77,7 +80,7 @@ def clEnqueueWriteBuffer(
 ) -> None:
     target = _in_buffer(queue, memory, offset, size, _NOT_WRITTEN)
     command = moves.copy(call.peer, at_pointer(call, host, size), target, size)
-    call.enqueue(queue, order, 0x11F4, command, blocking)
+    call.enqueue(queue, order, Command.WRITE_BUFFER, command, blocking)
 
 
 @Handler
@@ -94,7 +97,7 @@ def clEnqueueCopyBuffer(
     source = _in_buffer(queue, first, first_at, size)
     target = _in_buffer(queue, second, second_at, size)
     check_apart(source, target, size)
-    call.enqueue(queue, order, 0x11F5, moves.copy(call.peer, source, target, size))
+    call.enqueue(queue, order, Command.COPY_BUFFER, moves.copy(call.peer, source, target, size))
 
 
 def read_pattern(call: Call, pattern: int, length: int, *multiples: int) -> bytes:
@@ -116,7 +119,7 @@ def clEnqueueFillBuffer(
 ) -> None:
     target = _in_buffer(queue, memory, offset, size)
     value = read_pattern(call, pattern, length, offset, size)
-    call.enqueue(queue, order, 0x1207, moves.fill(call.peer, target, size, value))
+    call.enqueue(queue, order, Command.FILL_BUFFER, moves.fill(call.peer, target, size, value))
 
 
 def _rectangle(call: Call, origin: int, region: int, row_pitch: int, slice_pitch: int) -> Rectangle:
@@ -158,7 +161,13 @@ def clEnqueueReadBufferRect(
 ) -> None:
     source = _of_buffer(queue, memory, _rectangle(call, origin, region, row, slice), _NOT_READ)
     target = _of_host(call, host, _rectangle(call, host_origin, region, host_row, host_slice))
-    call.enqueue(queue, order, 0x1201, moves.copy_rectangle(call.peer, source, target), blocking)
+    call.enqueue(
+        queue,
+        order,
+        Command.READ_BUFFER_RECT,
+        moves.copy_rectangle(call.peer, source, target),
+        blocking,
+    )
 
 
 @Handler
@@ -179,7 +188,13 @@ def clEnqueueWriteBufferRect(
 ) -> None:
     target = _of_buffer(queue, memory, _rectangle(call, origin, region, row, slice), _NOT_WRITTEN)
     source = _of_host(call, host, _rectangle(call, host_origin, region, host_row, host_slice))
-    call.enqueue(queue, order, 0x1202, moves.copy_rectangle(call.peer, source, target), blocking)
+    call.enqueue(
+        queue,
+        order,
+        Command.WRITE_BUFFER_RECT,
+        moves.copy_rectangle(call.peer, source, target),
+        blocking,
+    )
 
 
 @Handler
@@ -205,7 +220,9 @@ def clEnqueueCopyBufferRect(
     if source.place.allocation is target.place.allocation:
         starts = np.sort([*source.starts(), *target.starts()])
         require((np.diff(starts) >= source.region[0]).all(), Code.MEM_COPY_OVERLAP)
-    call.enqueue(queue, order, 0x1203, moves.copy_rectangle(call.peer, source, target))
+    call.enqueue(
+        queue, order, Command.COPY_BUFFER_RECT, moves.copy_rectangle(call.peer, source, target)
+    )
 
 
 @Creator
@@ -228,7 +245,7 @@ def clEnqueueMapBuffer(
     address = (memory.host or memory.staging) + offset
     fetched = 0 if flags == _MAP_INVALIDATE else size
     command = moves.copy(call.peer, source, at_pointer(call, address, size), fetched)
-    call.enqueue(queue, order, 0x11FB, command, blocking)
+    call.enqueue(queue, order, Command.MAP_BUFFER, command, blocking)
     memory.maps.append((address, size, writes))
     return address
 
@@ -243,7 +260,7 @@ def clEnqueueUnmapMemObject(
     size = max(size * writes for _, size, writes in alike)
     target = _in_buffer(queue, memory, address - (memory.host or memory.staging), size)
     command = moves.copy(call.peer, at_pointer(call, address, size), target, size)
-    call.enqueue(queue, order, 0x11FD, command)
+    call.enqueue(queue, order, Command.UNMAP_MEM_OBJECT, command)
     memory.maps.remove(min(alike, key=lambda each: (each[2], each[1])))
 
 
@@ -254,4 +271,4 @@ def clEnqueueMigrateMemObjects(
     require(count and handles and flags <= 0b11)
     for handle in call.words(handles, count):
         _in_buffer(queue, call.find(Memory, handle), 0, 0)
-    call.enqueue(queue, order, 0x1206, Event())
+    call.enqueue(queue, order, Command.MIGRATE_MEM_OBJECTS, Event())

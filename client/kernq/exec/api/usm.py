@@ -10,11 +10,15 @@ from kernq.exec.api.calls import U32, Call, Creator, Handler, Order, Query, pick
 from kernq.exec.api.objects import Context, Queue
 from kernq.exec.api.transfers import at_pointer, check_apart, read_pattern
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import Command, MemInfo
 from kernq.exec.memory import MOST_ALIGNMENT, Kind
 from kernq.exec.timeline import Event
 
-_FLAGS = 0x4195
-_UNKNOWN, _TYPES = 0x4196, {Kind.HOST: 0x4197, Kind.DEVICE: 0x4198, Kind.SHARED: 0x4199}
+_TYPES = {
+    Kind.HOST: MemInfo.TYPE_HOST_INTEL,
+    Kind.DEVICE: MemInfo.TYPE_DEVICE_INTEL,
+    Kind.SHARED: MemInfo.TYPE_SHARED_INTEL,
+}
 
 
 def _new(call: Call, context: Context, kind: Kind, properties: int, size: int, align: int) -> int:
@@ -22,7 +26,9 @@ def _new(call: Call, context: Context, kind: Kind, properties: int, size: int, a
     listed = call.properties(properties)  # All are hints.
     allocation = allocate(call, size, kind, align)
     allocation.owner = context
-    allocation.flags = dict(zip(listed[::2], listed[1::2], strict=False)).get(_FLAGS, 0)
+    allocation.flags = dict(zip(listed[::2], listed[1::2], strict=False)).get(
+        MemInfo.ALLOC_FLAGS_INTEL, 0
+    )
     return allocation.address
 
 
@@ -80,11 +86,13 @@ def clGetMemAllocInfoINTEL(call: Call, context: Context, address: int, name: U32
     if found and (found.owner is not context or address == found.address + found.size):
         found = None
     answers = {
-        0x419A: uint(_TYPES[found.kind] if found else _UNKNOWN),
-        0x419B: word(found.address if found else 0),
-        0x419C: word(found.size if found else 0),
-        0x419D: word(call.peer.device if found and found.kind is not Kind.HOST else 0),
-        _FLAGS: word(found.flags if found else 0),
+        MemInfo.ALLOC_TYPE_INTEL: uint(_TYPES[found.kind] if found else MemInfo.TYPE_UNKNOWN_INTEL),
+        MemInfo.ALLOC_BASE_PTR_INTEL: word(found.address if found else 0),
+        MemInfo.ALLOC_SIZE_INTEL: word(found.size if found else 0),
+        MemInfo.ALLOC_DEVICE_INTEL: word(
+            call.peer.device if found and found.kind is not Kind.HOST else 0
+        ),
+        MemInfo.ALLOC_FLAGS_INTEL: word(found.flags if found else 0),
     }
     return pick(answers, name)
 
@@ -97,7 +105,9 @@ def clEnqueueMemcpyINTEL(
     if source == target:  # Libraries count on a copy onto itself.
         size = 0
     check_apart(source, target, size)
-    call.enqueue(queue, order, 0x4205, moves.copy(call.peer, source, target, size), blocking)
+    call.enqueue(
+        queue, order, Command.MEMCPY_INTEL, moves.copy(call.peer, source, target, size), blocking
+    )
 
 
 @Handler
@@ -106,7 +116,10 @@ def clEnqueueMemFillINTEL(
 ) -> None:
     value = read_pattern(call, pattern, length, size)
     call.enqueue(
-        queue, order, 0x4204, moves.fill(call.peer, at_pointer(call, to, size), size, value)
+        queue,
+        order,
+        Command.MEMFILL_INTEL,
+        moves.fill(call.peer, at_pointer(call, to, size), size, value),
     )
 
 
@@ -115,18 +128,18 @@ def clEnqueueMemsetINTEL(
     call: Call, queue: Queue, to: int, byte: U32, size: int, order: Order
 ) -> None:
     command = moves.fill(call.peer, at_pointer(call, to, size), size, bytes([byte & 0xFF]))
-    call.enqueue(queue, order, 0x4204, command)
+    call.enqueue(queue, order, Command.MEMFILL_INTEL, command)
 
 
 @Handler
 def clEnqueueMigrateMemINTEL(
     call: Call, queue: Queue, address: int, size: int, flags: int, order: Order
 ) -> None:
-    call.enqueue(queue, order, 0x4206, Event())
+    call.enqueue(queue, order, Command.MIGRATEMEM_INTEL, Event())
 
 
 @Handler
 def clEnqueueMemAdviseINTEL(
     call: Call, queue: Queue, address: int, size: int, advice: U32, order: Order
 ) -> None:
-    call.enqueue(queue, order, 0x4207, Event())
+    call.enqueue(queue, order, Command.MEMADVISE_INTEL, Event())

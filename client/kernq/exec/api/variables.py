@@ -6,11 +6,12 @@ from kernq.exec import moves
 from kernq.exec.api.buffers import allocate
 from kernq.exec.api.calls import U32, Call, Handler, Order, word
 from kernq.exec.api.kernels import Kernel
-from kernq.exec.api.launches import checked_launch
+from kernq.exec.api.launches import Launches, checked_launch
 from kernq.exec.api.objects import Memory, Queue
 from kernq.exec.api.programs import Program
 from kernq.exec.api.transfers import at_pointer
 from kernq.exec.codes import Code, Refused, require
+from kernq.exec.constants import Command
 from kernq.exec.device import Device
 from kernq.exec.memory import Kind
 from kernq.exec.moves import Place
@@ -31,7 +32,8 @@ def _access(
     kernel = Kernel(call.process, program, accessor)
     kernel.arguments = [Memory(program.context, staging, 0, range(size), 0), word(offset)]
     kernel.destroy(call.process)
-    launch = checked_launch(call, kernel, (size,), (), ())
+    row = [(checked_launch(call, kernel, (size,), (), ()), kernel.scalars())]
+    launch = Launches(call.process, row)
     source, target = reversed(ends) if writes else ends
     copy = moves.copy(call.peer, source, target, size)
     steps = [copy.action, launch] if writes else [launch, copy.action]
@@ -56,7 +58,7 @@ def clEnqueueReadGlobalVariableINTEL(
     order: Order,
 ) -> None:
     command = _access(call, program, name, size, offset, host, writes=False)
-    call.enqueue(queue, order, 0x418E, command, blocking)
+    call.enqueue(queue, order, Command.READ_GLOBAL_VARIABLE_INTEL, command, blocking)
 
 
 @Handler
@@ -72,4 +74,4 @@ def clEnqueueWriteGlobalVariableINTEL(
     order: Order,
 ) -> None:
     command = _access(call, program, name, size, offset, host, writes=True)
-    call.enqueue(queue, order, 0x418F, command, blocking)
+    call.enqueue(queue, order, Command.WRITE_GLOBAL_VARIABLE_INTEL, command, blocking)

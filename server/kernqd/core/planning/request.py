@@ -100,6 +100,7 @@ class Launch(Struct, frozen=True):
     part: LaunchPart | None = None
     untyped: bool = False
     placements: tuple[tuple[Region, int], ...] = ()  # each with its address, or 0
+    real: tuple[int, int] = (0, 0)  # the start and stop of the real addresses that pass the checks
 
 
 class Fill(Struct, frozen=True):

@@ -15,6 +15,7 @@ from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.script import BoundLaunch, CheckedScript
 from kernqd.daemon.workers.modules import Module
 from kernqd.protocol import plan
+from kernqd.protocol.addresses import EVERY_REAL
 from kernqd.protocol.hardware import DeviceInfo
 from kernqd.protocol.pausing import RoomLayout
 from kernqd.protocol.signature import Signature
@@ -66,7 +67,8 @@ def _launch(script: CheckedScript, made: Plan, index: int, step: BoundLaunch) ->
     placements = None
     if launch.untyped and entry.virtual:
         views = tuple((view_of(region), at) for region, at in launch.placements if at)
-        placements = plan.Placements(views, real_too=not (launch.checked or entry.program.checked))
+        checked = launch.checked or entry.program.checked
+        placements = plan.Placements(views, launch.real if checked else EVERY_REAL)
     planned = plan.Launch(
         step.entry,
         step.arguments,

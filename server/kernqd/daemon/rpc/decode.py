@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Callable
@@ -11,7 +12,7 @@ from google.protobuf.message import DecodeError
 from kernq.errors import invalid
 from kernq.v1 import buffer_pb2, job_pb2, program_pb2
 from kernq.wire.addressing import CELL_BITS, CELLS
-from kernq.wire.protocol import INLINE_BYTES, LAYOUT_KINDS, count_fields
+from kernq.wire.protocol import INLINE_BYTES, LAYOUT_KINDS, MAX_SCALAR_BYTES, count_fields
 from kernq.wire.records import MAX_FIELDS
 from kernqd.core.planning.request import (
     Argument,
@@ -35,17 +36,18 @@ from kernqd.daemon import limits
 from kernqd.daemon.compiling.validation import checked_source
 from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.rpc.encode import PASSING
-from kernqd.protocol.addresses import ALIGNMENT
+from kernqd.protocol.addresses import ALIGNMENT, NULL_BYTES
 from kernqd.protocol.source import ArgumentType, Instance, Source
 
 _LETTERS = {kind: letter for letter, kind in LAYOUT_KINDS.items()}
 _PASSING = {number: passing for passing, number in PASSING.items()}
 _ID = re.compile(r"\w[\w.-]{0,63}", re.ASCII)
 _MAX_AXES = 64
-_MAX_SCALAR = 16
 _MAX_NAME = 64
 _MAX_TEXT = 1 << 16
 _OBJECT_BYTES = 256  # about what a decoded step or argument takes
+
+_zeros = functools.cache(bytes)  # so that a small request cannot fill the memory with them
 
 
 def checked_id(id: str) -> str:
@@ -192,6 +194,8 @@ class _StepReader:
         limits.ARRAYS.check(max(len(launch.clear), len(launch.placements)))
         if launch.placements and not launch.untyped:
             raise malformed("only an untyped launch has placements")
+        if launch.real_stop and not NULL_BYTES <= launch.real_start < launch.real_stop < 1 << 63:
+            raise malformed("a launch's real addresses are no range that a device can have")
         clear, self._rows = tuple(launch.clear), 0
         self.objects += len(arguments)
         if len(launch.kernel) > _MAX_TEXT or (
@@ -215,6 +219,7 @@ class _StepReader:
             _part(launch) if launch.HasField("part") else None,
             launch.untyped,
             tuple([self._placement(each) async for _, each in paced(launch.placements)]),
+            (launch.real_start, launch.real_stop),
         )
 
     def _placement(self, message: job_pb2.Placement) -> tuple[Region, int]:
@@ -241,9 +246,9 @@ class _StepReader:
                     raise malformed("a value's data does not fit its layout")
                 return value
             case "scalar":
-                if (scalar := layout(message.scalar)).shape or scalar.size > _MAX_SCALAR:
-                    raise malformed(f"a scalar has no shape, and at most {_MAX_SCALAR} bytes")
-                return Value(scalar, bytes(scalar.size))
+                if (scalar := layout(message.scalar)).shape or scalar.size > MAX_SCALAR_BYTES:
+                    raise malformed(f"a scalar has no shape, and at most {MAX_SCALAR_BYTES} bytes")
+                return Value(scalar, _zeros(scalar.size))
             case "table":
                 self._rows += len(message.table.rows)
                 limits.ARRAYS.check(self._rows)

@@ -132,15 +132,15 @@ class AddressSpace:
 class PlacedSpace(AddressSpace):
     """An address space in which the client says where each buffer lies."""
 
-    def __init__(self, device: Device, real_too: bool) -> None:
-        """With `real_too`, an address outside the cells stands for itself."""
+    def __init__(self, device: Device, real: range) -> None:
+        """An address in `real` stands for itself, unless it is in a cell that has been given."""
         super().__init__(device)
         self._tag_shift = CELL_BITS
         self._parts: Memory | None = None
-        if real_too:
+        if real:
             # A base of zero is taken for memory in parts, so the one part is given a start.
             start = addresses.NULL_BYTES
-            window = (start, (1 << _ONE_PART) - start)
+            window = (real.start, len(real))
             self._parts = device.allocate(8)
             self._parts.write(0, memoryview(pack(start)))
             self._others = ENTRY.pack(*window, *window, start, 0, _ONE_PART, self._parts.address)
