@@ -49,5 +49,6 @@ class Link(Generic[Incoming]):
             self._inbox.extend(self._reader.feed(data))
         return self._inbox.popleft()
 
-    def has_mail(self, wait: bool = False) -> bool:
-        return bool(self._inbox or self._poll.poll(None if wait else 0))
+    def receive_now(self) -> Incoming | None:
+        """Return a message only if one has begun to come."""
+        return self.receive() if self._inbox or self._poll.poll(0) else None

@@ -10,6 +10,7 @@ import time
 import traceback
 import zlib
 from collections.abc import Mapping
+from typing import cast
 
 from kernq.errors import Error, Reason
 from kernq.wire.polling import Poller
@@ -105,9 +106,9 @@ class RunServer:
     def serve(self) -> None:
         link, poller = self._link, Poller(self._config.device.is_gpu)  # A CPU's cores are for work.
         while True:
-            poller.wait(link.has_mail, lambda: link.has_mail(wait=True))
+            request = poller.wait(link.receive_now, link.receive)
             try:
-                self._handle(link.receive())
+                self._handle(cast(m.RunRequest, request))
             except Error as error:
                 link.send(Failed.of(error))
 
@@ -167,8 +168,8 @@ class RunServer:
             self._runs.pop(number).close()
 
     def _go_on(self, run: Run) -> bool:
-        while self._link.has_mail():
-            self._handle(self._link.receive())
+        while request := self._link.receive_now():
+            self._handle(request)
         if (now := time.monotonic()) - self._last_beat >= self._config.beat_seconds:
             self._last_beat = now
             inside.libc.fflush(None)

@@ -215,6 +215,7 @@ class Batch:
     def close(self) -> None:
         self.unstage()
         self.let_go()
+        self.request.data.clear()  # The next job can then use the same pages.
 
     def _start(
         self, steps: list[plan.Step], order: list[int], first: int, tile: Mapping[int, Buffer]

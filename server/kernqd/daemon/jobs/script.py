@@ -44,6 +44,7 @@ from kernqd.protocol.signature import Signature
 from kernqd.protocol.work import Inline
 
 _MANY_ROWS = 1000
+_UNCOUNTED = 2**-18  # of the memory that a user may have
 
 
 class StepError(Error):
@@ -151,7 +152,10 @@ class CheckedScript:
 
     @property
     def needs_claim(self) -> bool:
-        return bool(self.size or self._needs or self._follows)
+        """Arrays so small that a whole line of such jobs would not matter go uncounted."""
+        return self.size > _UNCOUNTED * self.device.quota(self.user) or bool(
+            self._needs or self._follows
+        )
 
     def check_room(self) -> None:
         """Raise `MEMORY_LIMIT` if no wait would make its arrays fit."""

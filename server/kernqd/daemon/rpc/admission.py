@@ -24,7 +24,7 @@ async def admit(
     is_queue = message.batch or not request.last
     numbering = Numbering(steps_before, None if is_queue else len(request.order))
     if (prepared := client.scripts.find(key)) and prepared.script.is_current(client):
-        if prepared.script.size:
+        if prepared.script.size and prepared.script.needs_claim:
             prepared.script.check_room()
     else:
         script = await decode.script(message, lambda id: client.buffer(id).layout)
