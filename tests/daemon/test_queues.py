@@ -325,6 +325,20 @@ def test_large_writes_wait_for_nothing(gpu, common):
     np.testing.assert_array_equal(data[1:-1].read(), right)
 
 
+@pytest.mark.parametrize("before", [0, 3])
+def test_a_lost_buffer_fails_its_own_command_and_those_before_it_run(gpu, common, before):
+    lost, queue = gpu.zeros(4, np.int32), gpu.queue()
+    queue.launch(common["add"], lost, 1, global_size=4)
+    queue.wait()
+    failure("KERNEL_FAULT", common["crash"].run, 8, global_size=1)
+    data = gpu.zeros(4, np.int32)
+    with gpu._session.sender.lock:  # They go as one batch.
+        for buffer in [data] * before + [lost, data]:
+            queue.launch(common["add"], buffer, 1, global_size=4)
+    assert failure("BUFFER_LOST", queue.read, data).details["step"] == before
+    assert data.read().tolist() == [before] * 4
+
+
 def test_threads_may_share_a_queue(gpu, common):
     data, queue = gpu.zeros((4, 1), np.int32), gpu.queue()
 

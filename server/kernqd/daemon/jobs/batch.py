@@ -72,6 +72,8 @@ class Batch:
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled
         self.tiles: list[Buffer] = []
         self.results: dict[int, bytes] = {}
+        self.refusal: Error | None = None
+        """Why it fails once its steps have run, if it has been cut short."""
         self.began = False
         self._attempts = 1
         self._held: list[Program | Buffer] = []

@@ -79,6 +79,14 @@ class Buffer:
         if not self.worker.alive:
             raise self.worker.lost()
 
+    @property
+    def is_lost(self) -> bool:
+        try:
+            self.check_alive()
+        except Error:
+            return True
+        return False
+
     def hold(self) -> None:
         """Keep the memory from being freed, until `let_go`."""
         self.check_alive()

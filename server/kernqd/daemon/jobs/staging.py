@@ -33,7 +33,6 @@ class Staging:
     ) -> None:
         self._job, self._batch, self._script = job, batch, batch.script
         self._exchange, self._spool, self._run = exchange, spool, run
-        self._refusal: Error | None = None
         self._download: Transfer
 
     async def through_runs(self) -> None:
@@ -51,8 +50,8 @@ class Staging:
             return
         await self._place_arrays()
         await self._run_steps()
-        if self._refusal:
-            raise self._refusal
+        if batch.refusal:
+            raise batch.refusal
 
     async def results(self, report: events.Report) -> events.Finished:
         batch = self._batch
@@ -85,9 +84,9 @@ class Staging:
         batch.plan = batch.prepared.plan = made
         refused = (n for n, index in enumerate(batch.order) if index in made.refusals)
         if made.refusals and (first := next(refused, None)) is not None:
-            self._refusal = batch.numbering.name(made.refusals[batch.order[first]], first)
+            batch.refusal = batch.numbering.name(made.refusals[batch.order[first]], first)
             if batch.numbering.steps is not None or not first:
-                raise self._refusal
+                raise batch.refusal
             batch.order = batch.order[:first]
 
     async def _plan_and_wait(self) -> None:

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from kernq.errors import Error
 from kernq.v1 import job_pb2
 from kernq.wire.chunks import take_array
+from kernqd.core.planning.request import Layout
 from kernqd.daemon.jobs.batch import Batch, Numbering
 from kernqd.daemon.jobs.clients import Client
 from kernqd.daemon.jobs.script import CheckedScript, StepError
@@ -20,6 +21,10 @@ async def admit(
     message: job_pb2.JobRequest, chunks: deque[memoryview], client: Client, steps_before: int
 ) -> Batch:
     """`chunks` have come just ahead of the request."""
+
+    def layout_of(id: str) -> Layout:
+        return client.buffer(id).layout
+
     request, key = decode.request(message), message.script
     is_queue = message.batch or not request.last
     numbering = Numbering(steps_before, None if is_queue else len(request.order))
@@ -27,8 +32,7 @@ async def admit(
         if prepared.script.size and prepared.script.needs_claim:
             prepared.script.check_room()
     else:
-        script = await decode.script(message, lambda id: client.buffer(id).layout)
-        prepared = Prepared(CheckedScript(script, client))
+        prepared = Prepared(CheckedScript(await decode.script(message, layout_of), client))
         try:
             await prepared.script.check()
         except StepError as refusal:
@@ -49,9 +53,19 @@ async def admit(
     try:
         return Batch(prepared, request, window, numbering)
     except Error as error:
-        if not is_queue or len(request.order) < 2:
+        if not is_queue or not request.order:
             raise
-        whole = Error(
-            error.reason, f"{error.message}\nNone of those commands ran.", **error.details
-        )
-        raise numbering.name(whole, 0, len(request.order) - 1) from None
+        cause = error
+    # The commands before the one that names a lost buffer still run.
+    lost = {id for id, buffer in client.buffers.items() if buffer.is_lost}
+    before = await decode.before_first_use(message, lost, layout_of)
+    if not (order := before.order[:]):
+        raise numbering.name(cause, 0)
+    if order == request.order:
+        whole = Error(cause.reason, f"{cause.message}\nNone of those ran.", **cause.details)
+        raise numbering.name(whole, 0, len(order) - 1)
+    script = CheckedScript(await decode.script(before, layout_of), client)
+    await script.check()
+    batch = Batch(Prepared(script), replace(request, order=order), window, numbering)
+    batch.refusal = numbering.name(cause, len(order))
+    return batch

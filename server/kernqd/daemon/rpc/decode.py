@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Container
 
 from google.protobuf.message import DecodeError
 
@@ -134,6 +135,23 @@ async def script(message: job_pb2.JobRequest, layout_of: Callable[[str], Layout]
     steps = tuple([await reader.step(step) async for _, step in paced(holder.steps)])
     footprint = holder.ByteSize() + _OBJECT_BYTES * (len(arrays) + reader.objects)
     return Script(steps, arrays, tuple(reader.buffers), footprint)
+
+
+async def before_first_use(
+    message: job_pb2.JobRequest, lost: Container[str], layout_of: Callable[[str], Layout]
+) -> job_pb2.JobRequest:
+    """Cut a valid batch short of its first command that names one of these buffers."""
+    script = job_pb2.Script.FromString(message.script)
+    arrays, spoilt = tuple(_array(array, False) for array in script.arrays), set()
+    async for index, step in paced(script.steps):
+        reader = _StepReader(arrays, layout_of)
+        await reader.step(step)
+        if any(id in lost for id in reader.buffers):
+            spoilt.add(index)
+    order = list(itertools.takewhile(lambda index: index not in spoilt, message.order))
+    for index in spoilt if order else ():
+        script.steps[index].CopyFrom(script.steps[order[0]])  # The others keep their numbers.
+    return job_pb2.JobRequest(script=script.SerializeToString(), order=order)
 
 
 def _instance(message: program_pb2.Instance) -> Instance:
