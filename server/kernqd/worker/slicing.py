@@ -145,7 +145,7 @@ class PausingSlices(Slices):
             if before != (yield from _digest(regions)) or self.slicer.done != done:
                 return
         message = "A loop makes no progress."
-        raise Error(Reason.WATCHDOG, message, seconds=self._watchdog_seconds, endless=True)
+        raise Error(Reason.WATCHDOG, message, seconds=self._watchdog_seconds, endless=1)
 
     def _turns(self) -> Iterator[None]:
         slicer, rounds = self.slicer, 0
