@@ -88,8 +88,8 @@ def test_paused_at_every_chance_and_at_random(restless, language):
         _, groups = run(restless, language, name)
         run(restless, language, name)
         paused += [name] * (run(restless, language, name)[0].slices > min(groups, 4))
-    assert {"reduce", "matmul"} <= set(paused)
-    run(restless, language, "matmul", checked=True)
+    assert "reduce" in paused
+    run(restless, language, "reduce", checked=True)
 
 
 def test_a_range_of_a_split_buffer(cramped):

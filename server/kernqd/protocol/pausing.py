@@ -11,9 +11,9 @@ Paused groups are kept in the *room*, which is device memory that starts as zero
     slots    each laid out as its pass sees fit
 
 A group's key is `first_key` plus its number within the slice. To pause for the first time it
-claims a slot by compare-and-swap on the owners, trying each in turn from its key modulo their
-count, so that all its work-items find the same one. If none is free it runs on. A group that has
-paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
+claims a slot by compare-and-swap on the owners, trying each in turn from a place that depends only
+on the group, so that all its work-items find the same one. If none is free it runs on. A group that
+has paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
 that have ended, and does not clear them.
 """
 

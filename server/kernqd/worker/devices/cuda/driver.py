@@ -14,6 +14,7 @@ _NOT_READY = cu.CUresult.CUDA_ERROR_NOT_READY
 
 # Waking from a sleep in the driver costs more than a small job takes, so a wait begins by polling.
 _POLL_SECONDS = 0.002
+_NAP_SECONDS, _EARLY = 0.0005, 0.0015
 
 _CHECK_INDICES = "Check its indices against the sizes of its arrays."
 _FAULTS = {
@@ -112,9 +113,14 @@ def new_stream(urgent: bool = False) -> Any:
     )
 
 
-def finish(stream: Any) -> None:
-    """Wait for all that is queued. This also makes the driver write out what kernels printed."""
-    give_up = time.monotonic() + _POLL_SECONDS
+def finish(stream: Any, due: float | None = None) -> None:
+    """Wait for all that is queued. This also makes the driver write out what kernels printed.
+
+    The driver wakes a thread late. So where the end is `due` at a known time, it naps until then.
+    """
+    while due and time.monotonic() < due - _EARLY and cu.cuStreamQuery(stream)[0] == _NOT_READY:
+        time.sleep(_NAP_SECONDS)
+    give_up = time.monotonic() + _POLL_SECONDS + (2 * _EARLY if due else 0)
     while cu.cuStreamQuery(stream)[0] == _NOT_READY and time.monotonic() < give_up:
         pass
     checked(cu.cuStreamSynchronize(stream))

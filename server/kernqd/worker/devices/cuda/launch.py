@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import struct
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -90,14 +91,16 @@ class Entry:
 
 
 class CudaPiece:
-    def __init__(self, lanes: Lanes, lane: _Lane, groups: int) -> None:
+    def __init__(self, lanes: Lanes, lane: _Lane, groups: int, due: float | None) -> None:
+        """`due` is when it will end unless its groups do, if nothing is queued behind it."""
+        self._due = due
         self._lanes = lanes
         self._lane = lane
         self._groups = groups
         self.paused = marks.NO_GROUPS
 
     def wait(self) -> NDArray[np.intp]:
-        finish(self._lane.stream)
+        finish(self._lane.stream, self._due)
         skipped, self.paused = self._lane.marks.take(self._groups)
         self._lanes.give_back(self._lane)
         return skipped
@@ -146,7 +149,8 @@ class CudaLaunch:
         except BaseException:
             entry.lanes.give_back(lane)
             raise
-        return CudaPiece(entry.lanes, lane, count)
+        due = time.monotonic() + budget if budget and pause and pause.has_orders else None
+        return CudaPiece(entry.lanes, lane, count, due)
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
         if (launch := self._whole) is None:

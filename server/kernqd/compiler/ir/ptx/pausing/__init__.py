@@ -9,8 +9,8 @@ from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.ptx.graph import ANY_POINTED_TO, Graph
 from kernqd.compiler.ir.ptx.pausing import runtime, votes
 from kernqd.compiler.ir.ptx.pausing.addresses import ELSEWHERE, Addresses
-from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, label, synchronises
-from kernqd.compiler.ir.ptx.pausing.checks import Loops
+from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, is_barrier, label, synchronises
+from kernqd.compiler.ir.ptx.pausing.checks import Look, Loops
 from kernqd.compiler.ir.ptx.pausing.flattening import Flat, Memory
 from kernqd.compiler.ir.ptx.pausing.frames import Frames
 from kernqd.compiler.ir.ptx.pausing.runtime import K, Words
@@ -82,11 +82,11 @@ class _Kernel:
         self._refuse_what_cannot_be_saved()
         flat = Flat(self._kernel, self._graph.functions, self._to_inline(looping))
         body = Body(flat.statements, flat.registers)
-        if not (looks := Loops(body).add_checks()):
+        if not (looks := (loops := Loops(body)).add_checks()):
             raise UntranslatableError(
                 "its loops are in functions that recur or are called by pointer"
             )
-        frame = self._add_points(flat, body, looks)
+        frame = self._add_points(flat, body, looks, loops.in_step)
         statements = (*read_statements(runtime.REGISTERS), *flat.declarations(), *body.statements())
         size = ptx_slice.PAUSE_LAYOUT.size
         added = read_parameter(f".param .align 8 .b8 {runtime.PARAMETER}[{size}]")
@@ -95,13 +95,16 @@ class _Kernel:
             self._kernel, parameters=parameters, body=(*self._slicing, *statements)
         ), frame
 
-    def _add_points(self, flat: Flat, body: Body, looks: dict[int, int]) -> Frame:
-        graph, voting = self._graph, votes.voting_blocks(body, looks)
+    def _add_points(self, flat: Flat, body: Body, looks: list[Look], in_step: bool) -> Frame:
+        alone = [look.block for look in looks if not look.together]
+        graph, voting = self._graph, votes.voting_blocks(body, alone, in_step)
         if len(looks) + len(voting) > _MAX_POINTS:
             raise UntranslatableError(f"it has more than {_MAX_POINTS} loops and barriers")
+        if in_step:
+            votes.bypass_count(body, [look.block for look in looks])
         constants = {*graph.variables, *graph.functions, *flat.local, *flat.shared}
         constants |= {each.variables[0].name for each in self._kernel.parameters}
-        frames = Frames(body, [*looks.values(), *voting], constants)
+        frames = Frames(body, [*(look.resumed for look in looks), *voting], constants)
         in_memory = {name for name, each in graph.variables.items() if each.space == ".global"}
         addresses = Addresses(body, self._kernel, in_memory | graph.functions.keys())
         hoisted = frames.take_hoisted()
@@ -115,14 +118,17 @@ class _Kernel:
         item_bytes, shared = 4 * frames.words, list(self._shared_memory(flat))
         cooperates = bool(voting or shared)
 
-        for look, resumed in looks.items():
-            body.blocks[look].add(runtime.look(frames.points[resumed]))
+        for look in looks:
+            body.blocks[look.block].add(runtime.look(frames.points[look.resumed], look.together))
+        in_warps = not all(is_barrier(next(body.blocks[each].instructions())) for each in voting)
         for block in voting:
             votes.add_vote(body, block, frames.points[block])
         opening = body.add(Block([*hoisted]), before=body.entry)
         restore_shared = runtime.copy_shared(shared, item_bytes, saving=False) if shared else ""
         body.blocks[opening].add(
-            runtime.opening(restore_shared, cooperates, label(body.entry), label(body.end))
+            runtime.opening(
+                restore_shared, cooperates, in_warps, label(body.entry), label(body.end)
+            )
             + restores.text
             + ways_back
         )
@@ -131,7 +137,7 @@ class _Kernel:
             pausing_block.add(f"{runtime.claim(point)} {frames.save(block)} bra {K}saved;")
         has_copies = any(each.operation == "cp" for each in self._code)
         pausing_block.add(
-            f"{K}saved: {saves.text} {'cp.async.wait_all;' * has_copies}"
+            f"{K}saved: {saves.text} {runtime.MARK} {'cp.async.wait_all;' * has_copies}"
             + runtime.ANNOUNCE * cooperates
         )
         if shared:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.ptx.pausing import runtime
-from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body
+from kernqd.compiler.ir.ptx.pausing.barriers import Barriers
+from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, uses
 from kernqd.compiler.ir.ptx.pausing.counting import Count, Sum, Turn, fuel_of
 from kernqd.compiler.ir.ptx.pausing.runtime import FUEL, K
+from kernqd.compiler.ir.ptx.reader import read_statements
+from kernqd.compiler.ir.ptx.syntax import Instruction, Statement
 from kernqd.protocol.pausing import Field
 
 # A strip counts its turns by itself, and the loop round it is charged this for each that begins.
@@ -16,6 +21,16 @@ _STRIP_FUEL = 1024
 # With these, no sum of a strip's steps wraps round.
 _MAX_STRIP = 1 << 14
 _MAX_STEP = 1 << 16
+_MAX_TURN_FUEL = 1 << 24
+_UNROLLED_SIZE = 20  # The assembler seldom unrolls a loop of more instructions.
+
+
+class Look(NamedTuple):
+    """A place at which a thread looks at the time."""
+
+    block: int
+    resumed: int  # the block that follows
+    together: bool  # the whole block of threads decides as one
 
 
 class Loops:
@@ -26,50 +41,81 @@ class Loops:
         dominators = flow.Dominators(jumps, body.entry)
         self._fuel: dict[flow.Loop, int] = {}  # for a turn
         self._whole: dict[flow.Loop, int] = {}  # for all the turns, as the loop round it counts
+        self._sizes: dict[flow.Loop, int] = {}  # in instructions
         self._counts: dict[flow.Loop, Count] = {}
+        self._innermost: list[flow.Loop] = []
         self.long: list[flow.Loop] = []
+        self.in_step = True
+        """After `add_checks`, whether a block's threads all come to the same barriers."""
         for loop in reversed(flow.loops(jumps, dominators)):
             self._judge(loop, Turn(body, loop, dominators))
 
-    def add_checks(self) -> dict[int, int]:
-        """Return each block that looks at the time, with the block that goes on after it."""
-        looks = {}
+    def add_checks(self) -> list[Look]:
+        body, looks = self._body, []
+        barriers, self._live = Barriers(body), body.live()
+        self.in_step = not barriers.may_differ()
+        together = [
+            loop for loop in self._innermost if self.in_step and barriers.begins_each_turn(loop)
+        ]
         for loop in self.long:
             add = self._cut_into_strips if loop in self._counts else self._count_down
-            look = self._body.add(Block([]))
-            looks[look] = add(loop, look)
-            self._body.blocks[look].targets = [looks[look]]
+            look = body.add(Block([]))
+            resumed = (self._count_together if loop in together else add)(loop, look)
+            body.blocks[look].targets = [resumed]
+            looks.append(Look(look, resumed, loop in together))
         return looks
 
     def _judge(self, loop: flow.Loop, turn: Turn) -> None:
         blocks = map(self._body.blocks.__getitem__, loop.own_blocks)
-        fuel = 1 + sum(fuel_of(each) for block in blocks for each in block.instructions())
+        code = [each for block in blocks for each in block.instructions()]
+        fuel, self._sizes[loop] = 1 + sum(map(fuel_of, code)), len(code)
         fuel = self._fuel[loop] = fuel + sum(self._whole[child] for child in loop.children)
         is_innermost = not any(child in self.long for child in loop.children)
         if is_innermost and (turns := turn.most_turns()) and turns * fuel <= flow.SHORT_LOOP:
             self._whole[loop] = turns * fuel
             return
         self.long.append(loop)
-        self._whole[loop] = 0
+        self._whole[loop] = max(_STRIP_FUEL, fuel) if is_innermost else 0
+        self._innermost += [loop] * is_innermost
         if is_innermost and len(loop.latches) == 1:
             latch = self._body.blocks[loop.latches[0]]
             counts = turn.counts(loop.latches[0]) if loop.head in latch.targets else ()
             if count := next(filter(_can_be_cut, counts), None):
-                self._counts[loop], self._whole[loop] = count, max(_STRIP_FUEL, fuel)
+                self._counts[loop] = count
 
-    def _count_down(self, loop: flow.Loop, look: int) -> int:
-        body, head, fuel = self._body, loop.head, min(self._fuel[loop], 1 << 24)
-        spend = f"sub.s32 {FUEL}, {FUEL}, {fuel};"
+    def _count_together(self, loop: flow.Loop, look: int) -> int:
+        """All the block's threads make the same turns, so they can count them and pause as one.
+
+        A barrier before the loop finds those who have paused earlier. The loop's own need not.
+        """
+        body, left = self._body, self._body.register(".b32")
+        strip = self._begin_strips(loop)
+        body.blocks[strip].add(f"ld.param.u32 {left}, {runtime.field(Field.FUEL)};")
+        meeting = body.add(Block(read_statements("bar.sync 0;"), [strip]), before=strip)
+        body.redirect(body.blocks.keys() - {meeting}, strip, meeting)
+        self._count_down(loop, look, left)
+        return strip
+
+    def _begin_strips(self, loop: flow.Loop) -> int:
+        """Add a block that every way into the loop leads through."""
+        outside = self._body.blocks.keys() - loop.blocks
+        strip = self._body.add(Block([], [loop.head]), before=loop.head)
+        self._body.redirect(outside, loop.head, strip)
+        return strip
+
+    def _count_down(self, loop: flow.Loop, look: int, left: str = FUEL) -> int:
+        body, head = self._body, loop.head
+        spend = f"sub.s32 {left}, {left}, {min(self._fuel[loop], _MAX_TURN_FUEL)};"
         for number in self._latches(loop):
             latch, going = body.blocks[number], body.register(".pred")
             if not latch.predicate or latch.targets == [head, head]:
                 again = Block([], [head, look], going)
-                again.add(f"{spend} setp.gt.s32 {going}, {FUEL}, 0;")
+                again.add(f"{spend} setp.gt.s32 {going}, {left}, 0;")
                 body.redirect([number], head, body.add(again, after=number))
                 continue
             # One jump serves the loop's own condition and the fuel.
             own = "!" * (latch.targets[0] != head) + latch.predicate
-            latch.add(f"{spend} setp.gt.and.s32 {going}, {FUEL}, 0, {own};")
+            latch.add(f"{spend} setp.gt.and.s32 {going}, {left}, 0, {own};")
             self._end_turn(number, head, going, look)
         return head
 
@@ -79,52 +125,98 @@ class Loops:
         within = flow.Dominators(jumps, self._body.entry)
         return [n for n, to in jumps.items() if loop.head in to and within.dominates(loop.head, n)]
 
-    def _end_turn(self, number: int, head: int, going: str, look: int) -> None:
+    def _end_turn(self, number: int, head: int, going: str, look: int) -> Block:
         """Go round at once if `going`. If not, leave as before, or go round by way of `look`."""
         latch = self._body.blocks[number]
         targets = [look if target == head else target for target in latch.targets]
         slow = self._body.add(Block([], targets, latch.predicate), after=number)
         latch.targets, latch.predicate = [head, slow], going
+        return self._body.blocks[slow]
 
     def _cut_into_strips(self, loop: flow.Loop, look: int) -> int:
         """The turns within a strip are as they were, so that the assembler still unrolls them."""
-        body, count = self._body, self._counts[loop]
-        stop = body.register(f".b{count.type[2:]}")
-        outside = [number for number in body.blocks if number not in loop.blocks]
-        strip = body.add(Block([], [loop.head]), before=loop.head)
-        body.redirect(outside, loop.head, strip)
-        body.blocks[strip].add(_stop_of_strip(count, stop, self._fuel[loop]))
+        body, count, fuel = self._body, self._counts[loop], self._fuel[loop]
+        stop, going = body.register(f".b{count.type[2:]}"), body.register(".pred")
+        strip = self._begin_strips(loop)
+        if _ends_by_mask(count) and self._sizes[loop] > _UNROLLED_SIZE:
+            body.blocks[strip].add(_mask_of_strip(count, stop, fuel))
+            low = f"{K}a{count.type[2:]}"
+            test = f"and.b{count.type[2:]} {low}, {count.register}, {stop};"
+            order, operands = ".ne", f"{low}, 0"
+        else:
+            body.blocks[strip].add(_stop_of_strip(count, stop, fuel))
+            order = {".le": ".lt", ".ge": ".gt"}.get(count.order, count.order)
+            test, operands = "", f"{count.register}, {stop}"
+        order = order if count.sense else {".lt": ".ge", ".gt": ".le", ".ne": ".eq"}[order]
+        test += f"setp{order}{count.type} {going}, {operands};"
 
         # Each instruction of the loop's condition gets a twin, which goes by the strip's end.
-        order = {".le": ".lt", ".ge": ".gt"}.get(count.order, count.order)
-        order = order if count.sense else {".lt": ".ge", ".gt": ".le", ".ne": ".eq"}[order]
-        twins: dict[tuple[str, ...], tuple[str, ...]] = {}
-        for original in count.logic:
-            result, *sources = original.operands
-            twin = replace(original, modifiers=(order, count.type))
-            operands: list[tuple[str, ...]] = [(count.register,), (stop,)]
-            if twins:
-                twin, operands = original, [twins.get(each, each) for each in sources]
-            twins[result] = (body.register(".pred"),)
-            statements = next(
-                s for n in loop.blocks if original in (s := body.blocks[n].statements)
-            )
-            twin = replace(twin, operands=(twins[result], *operands))
-            statements.insert(statements.index(original) + 1, twin)
+        self._put_before(count.logic[0], loop, read_statements(test))
+        for before, original in pairwise(count.logic):
+            sources = [
+                (going,) if each == before.operands[0] else each for each in original.operands[1:]
+            ]
+            twin = replace(original, operands=((going := body.register(".pred"),), *sources))
+            self._put_before(original, loop, [twin])
         latch = body.blocks[number := loop.latches[0]]
         is_on_false = latch.targets[0] != loop.head
-        self._end_turn(number, loop.head, twins[(latch.predicate,)][0], look)
+        slow = self._end_turn(number, loop.head, going, look)
         if is_on_false:
             latch.targets.reverse()
+        for original in reversed(count.logic):
+            self._sink(original, loop, latch, slow)
         return strip
+
+    def _put_before(
+        self, instruction: Instruction, loop: flow.Loop, added: list[Statement]
+    ) -> None:
+        found = (self._body.blocks[number].statements for number in loop.blocks)
+        statements = next(each for each in found if instruction in each)
+        at = statements.index(instruction)
+        statements[at:at] = added
+
+    def _sink(self, instruction: Instruction, loop: flow.Loop, latch: Block, slow: Block) -> None:
+        """Move what the loop no longer needs to the end of a strip. The assembler would not."""
+        (read, (result,)), blocks = uses(instruction), map(self._body.blocks.get, loop.blocks)
+        if instruction not in latch.statements:
+            return
+        for block in filter(None, blocks):
+            if result == block.predicate or any(result in uses(i)[0] for i in block.instructions()):
+                return
+        later = latch.statements[latch.statements.index(instruction) :]
+        written = {name for i in later if isinstance(i, Instruction) for name in uses(i)[1]}
+        if written.isdisjoint(read) and result not in self._live[loop.head]:
+            latch.statements.remove(instruction)
+            slow.statements.insert(0, instruction)
 
 
 def _can_be_cut(count: Count) -> bool:
     step = count.step
+    if not (step.exact and count.compared.exact):
+        return False
     if step.invariants:
         return count.order != ".ne"
     directions = {".lt": 1, ".le": 1, ".gt": -1, ".ge": -1, ".ne": step.constant}
     return abs(step.constant) <= _MAX_STEP and step.constant * directions[count.order] > 0
+
+
+def _ends_by_mask(count: Count) -> bool:
+    """A counter that runs to zero can end a strip by its low bits, which costs no register."""
+    step = abs(count.step.constant)
+    return count.order == ".ne" and count.bound == "0" and step.bit_count() == 1
+
+
+def _mask_of_strip(count: Count, mask: str, fuel: int) -> str:
+    bits, step = count.type[2:], abs(count.step.constant)
+    return f"""
+        ld.param.u{bits} {mask}, {runtime.field(Field.FUEL)};
+        shr.u{bits} {mask}, {mask}, {fuel.bit_length()};
+        min.u{bits} {mask}, {mask}, {_MAX_STRIP};
+        or.b{bits} {mask}, {mask}, 1;
+        bfind.u{bits} {K}a32, {mask};
+        shl.b{bits} {mask}, {step}, {K}a32;
+        sub.u{bits} {mask}, {mask}, {step};
+    """
 
 
 def _stop_of_strip(count: Count, stop: str, fuel: int) -> str:

@@ -31,6 +31,7 @@ class Sum(NamedTuple):
     root: str
     constant: int = 0
     invariants: tuple[str, ...] = ()
+    exact: bool = True  # If not, it has been converted to another width on the way.
 
 
 class Count(NamedTuple):
@@ -99,14 +100,15 @@ class Turn:
     def _follow(self, instruction: Instruction) -> None:
         sources = [self._sum(operand) for operand in instruction.operands[1:]]
         result = None
-        if len(instruction.modifiers) == 1 and instruction.modifiers[0] in _INTEGERS:
+        if _INTEGERS.issuperset(instruction.modifiers):
             match instruction.operation, sources:
+                case "cvt", [Sum(root=root) as source] if root:
+                    result = source._replace(exact=False)
                 case "mov", [Sum() as source]:
                     result = source
                 case "add", [Sum() as a, Sum() as b] if not (a.root and b.root):
-                    result = Sum(
-                        a.root or b.root, a.constant + b.constant, a.invariants + b.invariants
-                    )
+                    terms = a.constant + b.constant, a.invariants + b.invariants
+                    result = Sum(a.root or b.root, *terms, a.exact and b.exact)
         written = uses(instruction)[1]
         for name in written:
             is_sure = self._writes[name] == 1 and len(written) == 1 and not instruction.guard
@@ -162,7 +164,12 @@ class Turn:
                     )
 
     def _turns(self, count: Count) -> int | None:
-        start, bound = self._outer_constant(count.compared.root), self._outer_constant(count.bound)
+        root = count.compared.root
+        start, bound = self._outer_constant(root), self._outer_constant(count.bound)
+        if start is None and count.step.constant < 0:
+            start = self._outer_constant(root, at_most=True)
+        elif bound is None and count.step.constant > 0:
+            bound = self._outer_constant(count.bound, at_most=True)
         addends = [self._outer_constant(each) for each in count.compared.invariants]
         if start is None or bound is None or None in addends:
             return None
@@ -171,8 +178,11 @@ class Turn:
         distance = bound - start - count.compared.constant - sum(filter(None, addends))
         return distance // step + 2 if distance * step >= 0 else None
 
-    def _outer_constant(self, name: str, depth: int = 3) -> int | None:
-        """Return the one constant that a register is given outside the loop."""
+    def _outer_constant(self, name: str, at_most: bool = False, depth: int = 3) -> int | None:
+        """Return the one constant that a register is given outside the loop, or a bound on it.
+
+        The turns that unrolling leaves over are counted by such as `n & 3`.
+        """
         if not is_name(name):
             return _constant(("-", name[1:]) if name[0] == "-" else (name,))
         makers = [
@@ -180,9 +190,10 @@ class Turn:
             for number, instruction in self._body.makers(name)
             if number not in self._loop.blocks
         ]
-        if depth and len(makers) == 1 and makers[0].operation == "mov":
-            return self._outer_constant("".join(makers[0].operands[1]), depth - 1)
-        return None
+        operation = makers[0].operation if depth and len(makers) == 1 else ""
+        if operation == "mov" or (operation == "cvt" and _INTEGERS.issuperset(makers[0].modifiers)):
+            return self._outer_constant("".join(makers[0].operands[1]), at_most, depth - 1)
+        return _constant(makers[0].operands[2]) if operation == "and" and at_most else None
 
     def _halves(self, predicate: str) -> bool:
         """Tell whether it looks only at a value that each turn shifts, as in a reduction."""

@@ -32,10 +32,12 @@ SCRATCH_BYTES = _PAUSED_LANES + 4 * 32
 
 _P, _A, _B, _C, _D = (f"{K}{name}" for name in ("p", "a32", "b32", "c32", "d32"))
 _AT, _WIDE, _OTHER = (f"{K}{name}" for name in ("a64", "b64", "c64"))
+_FIRST = f"{K}first"
 _UNROLLED_BYTES = 64
+_GOLDEN = 2654435761  # spreads a row of numbers evenly
 
 REGISTERS = f"""
-    .reg .pred {_P};
+    .reg .pred {_P}, {_FIRST};
     .reg .b32 {_A}, {_B}, {_C}, {_D}, {FUEL}, {POINT};
     .reg .b64 {_AT}, {_WIDE}, {_OTHER}, {FRAME};
 """
@@ -82,10 +84,9 @@ def _scratch(target: str) -> str:
 
 
 def _read_order(fresh: str) -> str:
-    """Put the block's order in `_A`, or go to `fresh`."""
+    """Put in `_A` the order of the block whose number is in `_B`, or go to `fresh`."""
     return f"""
         {_unless_set(Field.ORDERS, fresh)}
-        {_number(_B, "%ctaid", "%nctaid")}
         mad.lo.u32 {_A}, {_B}, 4, {_A};
         ld.param.u64 {_AT}, {field(Field.EXTRA)};
         cvt.u64.u32 {_WIDE}, {_A}; add.u64 {_AT}, {_AT}, {_WIDE};
@@ -104,18 +105,21 @@ def _find_slot(target: str) -> str:
     """
 
 
+_FIND_OWNER = f"ld.param.u64 {_AT}, {field(Field.EXTRA)}; mad.wide.u32 {_AT}, {_A}, 4, {_AT};"
 _FIND_FRAME = f"{_find_slot(FRAME)} {_thread(_B)} mad.wide.u32 {FRAME}, {_B}, 4, {FRAME};"
 
 
-def look(point: int) -> str:
+def look(point: int, together: bool) -> str:
     """Pause if it is time to. `claim` comes back here if there is no slot."""
     return f"""
-        ld.param.u32 {_A}, {field(Field.UNTIMED)};
-        setp.ne.u32 {_P}, {_A}, 0; @{_P} bra {K}save{point};
         ld.param.u64 {_AT}, [{ptx_slice.PIECE} + {ptx_slice.DEADLINE}];
-        setp.eq.u64 {_P}, {_AT}, 0; @{_P} bra {K}on{point};
+        setp.ne.u64 {_P}, {_AT}, 0; @!{_P} bra {K}untimed{point};
         ld.global.nc.u64 {_AT}, [{_AT}]; mov.u64 {_WIDE}, %globaltimer;
-        setp.ge.u64 {_P}, {_WIDE}, {_AT}; @{_P} bra {K}save{point};
+        setp.ge.u64 {_P}, {_WIDE}, {_AT};
+    {K}untimed{point}:
+        ld.param.u32 {_A}, {field(Field.UNTIMED)}; setp.ne.or.u32 {_P}, {_A}, 0, {_P};
+        {f"bar.red.or.pred {_P}, 0, {_P};" * together}
+        @{_P} bra {K}save{point};
     {K}on{point}:
         {REFILL}
     """
@@ -160,45 +164,49 @@ def warp_vote(point: int, mask: str) -> str:
 def claim(point: int) -> str:
     """Find the block's slot, set `FRAME`, and leave the slot's number in `_A`.
 
-    One thread of the block writes the marks, since they are in the host's memory.
+    `_FIRST` tells whether this thread has just taken the slot for the block.
     """
-    fresh, probe, first, found = (
-        f"{K}{name}{point}" for name in ("fresh", "probe", "first", "found")
-    )
-    owner = f"ld.param.u64 {_AT}, {field(Field.EXTRA)}; mad.wide.u32 {_AT}, {_A}, 4, {_AT};"
+    fresh, probe, found = (f"{K}{name}{point}" for name in ("fresh", "probe", "found"))
     return f"""
     {K}save{point}:
+        setp.ne.u32 {_FIRST}, 0, 0;
+        {_number(_B, "%ctaid", "%nctaid")}
         {_read_order(fresh)}
         sub.u32 {_A}, {_A}, {pausing.FIRST_SLOT};
-        {owner}
-        atom.global.exch.b32 {_D}, [{_AT}], {pausing.TAKEN - 1};
-        setp.eq.u32 {_P}, {_D}, {pausing.TAKEN - 1}; @{_P} bra {found};
-        bra {first};
+        bra {found};
     {fresh}:
         {_unless_set(Field.SLOTS, f"{K}on{point}")}
-        {_number(_B, "%ctaid", "%nctaid")}
-        ld.param.u32 {_C}, {field(Field.FIRST_KEY)}; add.u32 {_B}, {_B}, {_C};
-        mov.b32 {_C}, {_A}; rem.u32 {_A}, {_B}, {_A};
+        mov.b32 {_C}, {_A};
+        mul.lo.u32 {_A}, {_B}, {_GOLDEN}; mul.hi.u32 {_A}, {_A}, {_C};
+        setp.lt.u32 {_P}, {_B}, {_C}; selp.b32 {_A}, {_B}, {_A}, {_P};
+        ld.param.u32 {_D}, {field(Field.FIRST_KEY)}; add.u32 {_B}, {_B}, {_D};
     {probe}:
         .pragma "nounroll";
-        {owner}
+        {_FIND_OWNER}
         atom.global.cas.b32 {_D}, [{_AT}], 0, {_B};
-        setp.eq.u32 {_P}, {_D}, {_B}; @{_P} bra {found};
-        setp.eq.u32 {_P}, {_D}, 0; @{_P} bra {first};
+        setp.eq.u32 {_FIRST}, {_D}, 0;
+        setp.eq.or.u32 {_P}, {_D}, {_B}, {_FIRST}; @{_P} bra {found};
         sub.u32 {_C}, {_C}, 1; setp.eq.u32 {_P}, {_C}, 0; @{_P} bra {K}on{point};
         ld.param.u32 {_D}, {field(Field.SLOTS)};
         add.u32 {_A}, {_A}, 1; setp.eq.u32 {_P}, {_A}, {_D}; selp.b32 {_A}, 0, {_A}, {_P};
         bra {probe};
-    {first}:
-        {_number(_B, "%ctaid", "%nctaid")}
-        ld.param.u64 {_AT}, [{ptx_slice.PIECE} + {ptx_slice.MARKS}];
-        st.global.u8 [{_AT} + {marks.ANY}], 1;
-        mad.wide.u32 {_AT}, {_B}, 1, {_AT};
-        st.global.u8 [{_AT} + {marks.FIRST_GROUP}], {marks.PAUSED};
     {found}:
         {_FIND_FRAME}
         st.global.u32 [{FRAME}], {point};
     """
+
+
+MARK = f"""
+    {_FIND_OWNER}
+    atom.global.cas.b32 {_D}, [{_AT}], {pausing.TAKEN}, {pausing.TAKEN - 1};
+    setp.eq.or.u32 {_P}, {_D}, {pausing.TAKEN}, {_FIRST};
+    {_number(_B, "%ctaid", "%nctaid")}
+    ld.param.u64 {_AT}, [{ptx_slice.PIECE} + {ptx_slice.MARKS}];
+    @{_P} st.global.u8 [{_AT} + {marks.ANY}], 1;
+    mad.wide.u32 {_AT}, {_B}, 1, {_AT};
+    @{_P} st.global.u8 [{_AT} + {marks.FIRST_GROUP}], {marks.PAUSED};
+"""
+"""Sets the marks after `claim`. They are in host memory, so only one thread of a block does."""
 
 
 class Words:
@@ -303,29 +311,27 @@ def copy_shared(arrays: Iterable[Memory], item_bytes: int, saving: bool) -> str:
     return text
 
 
-def opening(restore_shared: str, cooperates: bool, fresh: str, end: str) -> str:
+def opening(restore_shared: str, cooperates: bool, in_warps: bool, fresh: str, end: str) -> str:
     """Go to `fresh`, or to `end` if the thread has done its work, or on with `POINT` set."""
-    clear = meet = ""
+    clear = ""
     if cooperates:
-        meet = "bar.sync 0;"
+        lanes = f"""
+            {_thread(_A)} shr.u32 {_A}, {_A}, 5; mad.lo.u32 {_A}, {_A}, 4, {_B};
+            st.shared.u32 [{_A} + {_PAUSED_LANES}], 0;
+        """
         clear = f"""
             {_unless_set(Field.SLOTS, fresh)}
-            {_scratch(_B)} {_thread(_A)} {_threads(_C)}
-        {K}clear:
-            .pragma "nounroll";
-            setp.lt.u32 {_P}, {_A}, {SCRATCH_BYTES // 4}; @!{_P} bra {K}cleared;
-            mad.lo.u32 {_D}, {_A}, 4, {_B}; st.shared.u32 [{_D}], 0;
-            add.u32 {_A}, {_A}, {_C}; bra {K}clear;
-        {K}cleared:
-            {meet}
+            {_scratch(_B)} st.shared.u64 [{_B}], 0; {lanes * in_warps}
+            bar.sync 0;
         """
     return f"""
         {REFILL} {NOT_RESUMING} {clear}
+        {_number(_B, "%ctaid", "%nctaid")}
         {_read_order(fresh)}
         setp.eq.u32 {_P}, {_A}, {pausing.LEAVE}; @{_P} exit;
         sub.u32 {_A}, {_A}, {pausing.FIRST_SLOT};
         {_FIND_FRAME}
-        {restore_shared} {meet if restore_shared else ""}
+        {restore_shared} {"bar.sync 0;" * bool(restore_shared)}
         ld.global.u32 {POINT}, [{FRAME}]; st.global.u32 [{FRAME}], 0;
         setp.eq.u32 {_P}, {POINT}, 0; @{_P} bra {end};
     """

@@ -6,7 +6,8 @@ from collections.abc import Collection
 
 from kernqd.compiler.ir import UntranslatableError, flow
 from kernqd.compiler.ir.ptx.pausing import runtime
-from kernqd.compiler.ir.ptx.pausing.blocks import Body, is_barrier, synchronises, uses
+from kernqd.compiler.ir.ptx.pausing.barriers import Barriers
+from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, is_barrier, synchronises, uses
 from kernqd.compiler.ir.ptx.reader import read_statements
 from kernqd.compiler.ir.ptx.syntax import Instruction
 
@@ -14,44 +15,39 @@ _MASKED = frozenset({"shfl", "vote", "match", "redux", "elect", "bar"})
 _WHOLE_WARP = frozenset({"mma", "wmma", "ldmatrix", "stmatrix", "movmatrix"})
 
 
-def voting_blocks(body: Body, looks: Collection[int]) -> list[int]:
+def voting_blocks(body: Body, looks: Collection[int], in_step: bool) -> list[int]:
     """List the blocks whose first instruction a thread can reach while another is at a look.
 
-    Two threads of a block have passed the same barriers. So such an instruction and a look can
-    both be reached, with no barrier between, from some one place.
+    Unless threads are `in_step`, they may meet at different barriers, which must all do the same.
     """
-    jumps, found = body.jumps(), {}
+    barriers = Barriers(body)
+    jumps, found = barriers.jumps, {}
     for number in jumps:
         first = next(body.blocks[number].instructions(), None)
         if first and synchronises(first):
             _check(first)
             found[number] = first
-    barriers = {number for number, first in found.items() if is_barrier(first)}
-    before = flow.reverse(jumps)
-    sources = flow.reach({n: each for n, each in before.items() if n not in barriers}, looks)
-    onward = {n: targets for n, targets in jumps.items() if n not in barriers}
-    reached = flow.reach(onward, (target for source in sources for target in jumps[source]))
-    # Threads may meet at different ones of these, and must then do the same at each.
-    unaligned = any(
-        found[n].operation == "barrier" and ".aligned" not in found[n].modifiers for n in barriers
-    )
+    before, reached = flow.reverse(jumps), barriers.beside(looks) if in_step else found
 
     def follows_its_like(number: int) -> bool:
         """The lanes have just been together, in an operation with the same mask."""
-        if number in barriers or len(before[number]) != 1:
+        if number in barriers.blocks or len(before[number]) != 1:
             return False
         (previous,) = before[number]
-        if previous not in found or previous in barriers or len(jumps[previous]) != 1:
+        if previous not in found or previous in barriers.blocks or len(jumps[previous]) != 1:
             return False
         mask = _mask(found[number])
         return mask == _mask(found[previous]) and mask not in body.written([previous])
 
-    return [
-        number
-        for number in found
-        if (number in reached and not follows_its_like(number))
-        or (unaligned and number in barriers)
-    ]
+    return [number for number in found if number in reached and not follows_its_like(number)]
+
+
+def bypass_count(body: Body, looks: Collection[int]) -> None:
+    """Let threads simply exit once the block has passed a barrier after which none can pause."""
+    barriers = Barriers(body)
+    sources = flow.reach(flow.reverse(barriers.jumps), looks)
+    counted = sources | (barriers.after(sources) - barriers.blocks)
+    body.redirect(barriers.jumps.keys() - counted, body.end, body.add(Block([])))
 
 
 def add_vote(body: Body, number: int, point: int) -> None:
