@@ -1,6 +1,7 @@
 """`kernqd doctor`, and a start on hosts where something is broken."""
 
 import subprocess
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
@@ -42,7 +43,8 @@ def test_the_doctor(daemon, tmp_path):
 
 def test_the_full_doctor_passes_every_trial(new_daemon, backend):
     status, marks, said = doctor(new_daemon(backend), "--full")
-    assert (status, [marks[trial] for trial in TRIALS]) == (0, ["ok"] * len(TRIALS)), said
+    expected = dict.fromkeys(TRIALS, "ok") | {"USM": "ok" if find_spec("dpctl") else "note"}
+    assert (status, {trial: marks[trial] for trial in TRIALS}) == (0, expected), said
 
 
 def test_the_full_doctors_kernels_build_for_nvidia_with_every_pass():

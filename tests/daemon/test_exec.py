@@ -1,5 +1,6 @@
 """`kernq exec`, with OpenCL programs, and as a parent."""
 
+import importlib.util
 import os
 import signal
 import subprocess
@@ -12,6 +13,7 @@ from kernq._buffer import zeros
 from kernq.exec import shim
 from kernq.session.config import find_target
 from kernq.session.session import Session
+from kernqd import toolchains
 from tests.support import prebuilt, programs, suites
 from tests.support.daemon import eventually
 from tests.support.programs import python, run
@@ -37,6 +39,14 @@ def test_pyopencl_has_arrays_reductions_scans_and_random_numbers(daemon, new_dae
     if prebuilt.prebuilding():
         daemon = new_daemon(env={"PREBUILD": "H100"}).start()
     assert run(daemon, python("arrays.py"))[0] == "right on kernq\n"
+
+
+def test_numba_dpex_and_dpnp_run_unchanged(daemon):
+    root = toolchains.locate("python", toolchains.default_folder())
+    if not root and not importlib.util.find_spec("dpctl"):
+        pytest.skip("needs the Python toolchain")
+    command = ["env", "-u", "PYTHONPATH", f"LD_LIBRARY_PATH={root}/lib", f"{root}/bin/python"]
+    assert run(daemon, [*command, programs.FOLDER / "dpex.py"])[0] == "right on kernq\n"
 
 
 def test_dpctls_own_tests_of_memory_and_launches_pass(daemon, tmp_path):

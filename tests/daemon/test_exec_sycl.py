@@ -99,9 +99,10 @@ def test_bfloat16_links_its_library(daemon, extras):
     assert run(daemon, [extras, "bfloat16"])[0] == "256 260\n"
 
 
-def test_a_debug_build_runs_and_its_assert_is_named(daemon, tmp_path):
+def test_a_debug_build_runs_and_its_assert_is_named(daemon, extras, tmp_path):
     debug = sycl("extras", tmp_path, "-O0", "-g")
     assert run(daemon, [debug, "bfloat16"])[0] == "256 260\n"
-    _, err = run(daemon, [debug, "assert"], code=2)
-    assert "Work-item 17 of kernel 'main::Insist' stopped" in err
-    assert "i[0] != 17" in err
+    for binary, options in [(debug, []), (debug, ["--checked"]), (extras, [])]:
+        _, err = run(daemon, [binary, "assert"], *options, code=2)
+        assert "Work-item 17 of kernel 'main::Insist' stopped" in err
+        assert "i[0] != 17" in err

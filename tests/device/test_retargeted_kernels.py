@@ -13,12 +13,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from kernq.errors import Error, Reason
 from kernqd.compiler import retarget
 from kernqd.compiler.ir import spirv
 from kernqd.compiler.ir.spirv.binary import read, write
 from kernqd.compiler.languages import language_named
 from kernqd.compiler.languages.spirv import describe
-from kernqd.protocol.source import Translation
+from kernqd.protocol.assertions import with_assertion
+from kernqd.protocol.source import Source, Translation
 from kernqd.worker.devices.interface import backend_named
 from tests.support import conformance, operations, python_tables
 from tests.support.conformance import Scratch
@@ -324,3 +326,23 @@ def test_pythons_arithmetic_on_the_host_and_through_nvrtc(host, name):
     launch(host, translation, "k", arguments, (python_tables.ROWS,), (32,), sliced=False)
     assert table.differences(*arguments) == []
     assert not ptx_of(translation, ["k"], H100).kernels[0].uses_groups
+
+
+STAND_IN = """
+global int happened;
+void __devicelib_assert_fail(constant char *test, constant char *file, int line,
+                             constant char *function, ulong x, ulong y, ulong z) { happened = 1; }
+kernel void k(global int *x) {
+    size_t i = get_global_id(0);
+    if (x[i]) __devicelib_assert_fail("!x[i]", "k.cpp", 7, "k", i, 0, 0);
+}
+"""
+
+
+def test_an_assert_is_noticed_though_icpx_has_linked_in_a_stand_in(host, capfd):
+    code = spirv_of("opencl", STAND_IN, options=("-cl-std=CL2.0", "-cl-opt-disable")).code
+    translation = language_named("spirv").translate(Source("spirv", code), H100)
+    results(host, translation, "k", [np.int32(np.arange(64) == 17)], (64,), (32,))
+    error = with_assertion(Error(Reason.KERNEL_FAULT, ""), capfd.readouterr().err)
+    assert error.message == "An assert failed on line 7 of k.cpp: !x[i]"
+    assert error.details["x"] == 17

@@ -14,6 +14,7 @@ import pytest
 
 SOURCE = """
 kernel void add(global int *x, int n) { x[get_global_id(0)] += n; }
+__attribute__((work_group_size_hint(2, 1, 1)))
 kernel void ids(global int *x) { x[get_global_id(0)] = get_global_id(0); }
 kernel void say(int n) { printf("said %d\\n", n); }
 kernel void spin(global uint *x, long turns) {
@@ -113,6 +114,7 @@ def programs():
     assert list(gpu.read(buffer)) == [17, 3, 3, 3]
     with pytest.raises(cl.Error, match="undeclared identifier 'y'"):
         cl.Program(gpu.context, "kernel void k(global int *x) { *x = y; }").build()
+    assert gpu.kernels["ids"].attributes == "work_group_size_hint(2,1,1)"
     gpu.kernels["say"](gpu.queue, (1,), None, np.int32(42)).wait()
 
 

@@ -21,6 +21,10 @@ using Bits = unsigned long long;
 struct Dim { unsigned x, y, z; };
 static Dim threadIdx, blockIdx, blockDim, gridDim;
 
+static void __assertfail(const char* text, const char* file, unsigned line, const char* function, int) {
+    fprintf(stderr, "%s:%u: %s: block: [0,0,0], thread: [0,0,0] Assertion `%s` failed.\n", file, line, function, text);
+}
+
 namespace kernq {
 __align__(128) unsigned char dynamic_local[1 << 16];
 static float from_half(unsigned short x) { return __builtin_bit_cast(_Float16, x); }

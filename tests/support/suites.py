@@ -10,9 +10,9 @@ import sys
 import tarfile
 from collections import Counter
 from importlib.metadata import version
-from pathlib import Path
 from xml.etree import ElementTree
 
+from kernqd import toolchains
 from tests.support.daemon import ROOT, environment
 
 FOLDER = ROOT / ".venv/suites"
@@ -58,9 +58,12 @@ def piglit(execute, folder):
         subprocess.run(["apt-get", "download", "piglit"], cwd=folder, check=True)
         subprocess.run(["dpkg", "-x", *folder.glob("piglit_*.deb"), folder], check=True)
     (home,) = folder.glob("usr/lib/*/piglit")
-    libraries, outcomes = f"LD_LIBRARY_PATH={home}/lib:{Path(sys.prefix, 'lib')}", {}
+    # It takes OpenCL 3.0 for 2.0, whose features are optional now. One test is of the loader, and
+    # the toolchain's is old enough for it.
+    loader = toolchains.install("python", toolchains.default_folder()) / "lib"
+    variables, outcomes = ["PIGLIT_CL_VERSION=1.2", f"LD_LIBRARY_PATH={home}/lib:{loader}"], {}
     for test in sorted([*home.glob("bin/cl-api-*"), *home.glob("bin/cl-custom-*")]):
-        command = [*execute, "env", libraries, "timeout", str(_SECONDS), test]
+        command = [*execute, "env", *variables, "timeout", str(_SECONDS), test]
         out = subprocess.run(command, env=environment(), capture_output=True, text=True).stdout
         result = re.search(r'PIGLIT: \{"result": "(\w+)"', out)
         outcomes[test.name] = result[1] if result else "crash"

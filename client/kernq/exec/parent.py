@@ -73,12 +73,10 @@ def _wait_for(program: subprocess.Popen[bytes]) -> int:
         if number in _PASSED_ON or not _has_the_keyboard():  # Else the program has had it too.
             program.send_signal(number)
 
-    before = {number: signal.signal(number, pass_on) for number in _PASSED_ON + _FROM_THE_KEYBOARD}
-    try:
-        return program.wait()
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+    # The handlers stay: a signal to the whole group may end the program before it is seen here.
+    for number in _PASSED_ON + _FROM_THE_KEYBOARD:
+        signal.signal(number, pass_on)
+    return program.wait()
 
 
 def _has_the_keyboard() -> bool:

@@ -237,6 +237,7 @@ class Kernel(google.protobuf.message.Message):
     UNSUPPORTED_FIELD_NUMBER: builtins.int
     SLOWEST_FIRST_FIELD_NUMBER: builtins.int
     DIRECT_FIELD_NUMBER: builtins.int
+    LOCAL_SIZE_HINT_FIELD_NUMBER: builtins.int
     name: builtins.str
     generic: builtins.bool
     """Only its instances can be launched."""
@@ -248,6 +249,10 @@ class Kernel(google.protobuf.message.Message):
     """It certainly reaches no global memory but through its pointer parameters."""
     @property
     def parameters(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Parameter]: ...
+    @property
+    def local_size_hint(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.int]:
+        """Its `work_group_size_hint`, with x first. Empty if it has none. kernq does not go by it."""
+
     def __init__(
         self,
         *,
@@ -257,8 +262,9 @@ class Kernel(google.protobuf.message.Message):
         unsupported: builtins.str = ...,
         slowest_first: builtins.bool = ...,
         direct: builtins.bool = ...,
+        local_size_hint: collections.abc.Iterable[builtins.int] | None = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["direct", b"direct", "generic", b"generic", "name", b"name", "parameters", b"parameters", "slowest_first", b"slowest_first", "unsupported", b"unsupported"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["direct", b"direct", "generic", b"generic", "local_size_hint", b"local_size_hint", "name", b"name", "parameters", b"parameters", "slowest_first", b"slowest_first", "unsupported", b"unsupported"]) -> None: ...
 
 Global___Kernel: typing_extensions.TypeAlias = Kernel
 

@@ -6,6 +6,12 @@ To add a trial, write a function and name it in `TRIALS`. It returns what it saw
 
 from __future__ import annotations
 
+import importlib.util
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Literal, NamedTuple
@@ -124,6 +130,24 @@ def _pointer_tables(bench: Bench) -> str:
     return f"a kernel reached {len(rows)} arrays through their pointers"
 
 
+def _usm(bench: Bench) -> str:
+    if not importlib.util.find_spec("dpctl"):
+        raise LackingError("not tried: its program needs kernq[sycl]")
+    if not (os.environ.get("CC") or shutil.which("cc")):
+        raise LackingError("not tried: kernq exec needs a C compiler")
+    python, program = [sys.executable, "-P"], str(SOURCE.with_name("usm_program.py"))
+    execute = [*python, "-m", "kernq", "exec", "--address", bench.gpu.address, "--"]
+    with tempfile.TemporaryDirectory() as cache:  # The daemon's user may have no home.
+        variables = os.environ | {"XDG_CACHE_HOME": cache, "KERNQ_TOKEN": ""}
+        done = subprocess.run(
+            [*execute, *python, program], env=variables, capture_output=True, text=True
+        )
+    if done.returncode:
+        raise WrongError(f"A program failed under kernq exec.\n{done.stderr.strip()[-1000:]}")
+    _compare(list(map(int, done.stdout.split())), (1 + np.arange(3 * 1024)).reshape(3, -1).sum(1))
+    return "under kernq exec, a kernel followed stored pointers to memory of all three kinds"
+
+
 def _split_arrays(bench: Bench) -> str:
     out = np.ones(_MAX_ALLOCATION // 4 + 1_000_000, np.int32)
     bench.kernels["number"].run(out, 0, global_size=len(out))
@@ -145,6 +169,7 @@ TRIALS: dict[str, Callable[[Bench], str]] = {
     "pausing": _pausing,
     "checked mode": _checked_mode,
     "pointer tables": _pointer_tables,
+    "USM": _usm,
     "split arrays": _split_arrays,
     "printf": _printing,
 }

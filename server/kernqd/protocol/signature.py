@@ -84,6 +84,7 @@ class Signature(Struct, frozen=True):
     dimensions: int = 0  # how many its launches must have; 0 for any
     single_task: bool = False  # it is declared as the work of one work-item
     required_group: Triple | None = None
+    hinted_group: tuple[int, ...] = ()
     local_bytes: int = 0  # local memory that the kernel declares itself
     needs_shared_bytes: bool = False  # every launch touches an `extern __shared__` array
     may_need_shared_bytes: bool = False  # it names such an array, and never asks for its size

@@ -5,7 +5,6 @@ from __future__ import annotations
 import itertools
 import math
 import re
-from collections.abc import Sequence
 from functools import cached_property
 from typing import cast
 
@@ -175,8 +174,12 @@ def clSetKernelExecInfo(call: Call, kernel: Kernel, name: U32) -> None:
     call.repeat = REPEAT_ALIKE
 
 
-def _attributes(group: Sequence[int]) -> str:
-    return f"reqd_work_group_size({','.join(map(str, group))})" if group else ""
+def _attributes(kernel: Kernel) -> str:
+    sizes = {
+        "reqd_work_group_size": kernel.limits.required_local_size,
+        "work_group_size_hint": kernel.described.local_size_hint,
+    }
+    return " ".join(f"{name}({','.join(map(str, size))})" for name, size in sizes.items() if size)
 
 
 @Query
@@ -188,7 +191,7 @@ def clGetKernelInfo(call: Call, kernel: Kernel, name: U32) -> bytes | str:
         KernelInfo.REFERENCE_COUNT: uint(kernel.count),
         KernelInfo.CONTEXT: word(kernel.program.context.handle),
         KernelInfo.PROGRAM: word(kernel.program.handle),
-        KernelInfo.ATTRIBUTES: lambda: _attributes(kernel.limits.required_local_size),
+        KernelInfo.ATTRIBUTES: lambda: _attributes(kernel),
     }
     return pick(answers, name)
 

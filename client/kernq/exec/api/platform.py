@@ -295,4 +295,5 @@ def clGetExtensionFunctionAddress(call: Call, name: int) -> int:
 
 @Locator
 def clGetExtensionFunctionAddressForPlatform(call: Call, platform: int, name: int) -> int:
+    require(platform == call.peer.platform, Code.INVALID_PLATFORM)
     return _address_of(call, name)

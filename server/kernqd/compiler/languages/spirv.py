@@ -23,6 +23,7 @@ def version(device: DeviceInfo) -> str:
 
 def translate(source: Source, device: DeviceInfo) -> Translation:
     code = spirv.link(source.code) if "--link" in source.options else source.code
+    code = spirv.with_drivers_assert(code)
     return describe(spirv.add_accessors(code) if "--host-access" in source.options else code)
 
 

@@ -149,6 +149,7 @@ def _kernel(signature: Signature) -> program_pb2.Kernel:
         slowest_first=signature.slowest_first,
         unsupported=signature.unsupported,
         direct=not signature.follows_pointers,
+        local_size_hint=signature.hinted_group,
     )
 
 

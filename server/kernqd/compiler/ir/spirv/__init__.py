@@ -6,6 +6,7 @@ from collections.abc import Collection
 from functools import reduce
 
 from kernqd.compiler.ir.spirv import (
+    asserts,
     calls,
     host_access,
     isolation,
@@ -48,6 +49,12 @@ def with_safe_calls(code: bytes) -> bytes:
 
 def link(code: bytes) -> bytes:
     return write(reduce(linker.link, read_several(code)))
+
+
+def with_drivers_assert(code: bytes) -> bytes:
+    if asserts.ASSERT_FAIL.encode() not in code:
+        return code
+    return write(asserts.without_stand_in(read(code)))
 
 
 def add_accessors(code: bytes) -> bytes:

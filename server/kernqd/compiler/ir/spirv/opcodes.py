@@ -367,6 +367,7 @@ class Scope(IntEnum):
 
 class Mode(IntEnum):
     LOCAL_SIZE = 17
+    LOCAL_SIZE_HINT = 18
     VEC_TYPE_HINT = 30
     CONTRACTION_OFF = 31
     SUBGROUP_SIZE = 35
@@ -423,6 +424,7 @@ class Control(IntEnum):
     DONT_INLINE = 0x2
     PURE = 0x4
     CONST = 0x8
+    OPT_NONE = 0x10000
 
 
 class Semantics(IntEnum):

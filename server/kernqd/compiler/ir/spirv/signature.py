@@ -51,6 +51,7 @@ def signatures(module: Module) -> list[Signature]:
                 symbol=entry.symbol,
                 parameters=reader.parameters(entry),
                 required_group=traits.required_group(entry),
+                hinted_group=traits.hinted_group(entry),
                 local_bytes=traits.local_bytes(entry, sizes),
                 uses_groups=traits.uses_groups(entry),
                 has_loops=kernel in traits.looping,

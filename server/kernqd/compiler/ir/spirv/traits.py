@@ -116,6 +116,9 @@ class Traits:
     def uses_groups(self, entry: EntryPoint) -> bool:
         return entry.function in self._grouped or self.required_group(entry) is not None
 
+    def hinted_group(self, entry: EntryPoint) -> tuple[int, ...]:
+        return tuple(self._modes.get((entry.function, Mode.LOCAL_SIZE_HINT), ())[:3])
+
     def required_group(self, entry: EntryPoint) -> Triple | None:
         sizes: list[int | None]
         if (literals := self._modes.get((entry.function, Mode.LOCAL_SIZE))) is not None:

@@ -8,6 +8,7 @@ from importlib import resources
 from kernq.errors import Error, Reason
 from kernqd.compiler.ir import UntranslatableError, flow
 from kernqd.compiler.ir.spirv import graph
+from kernqd.compiler.ir.spirv.asserts import ASSERT_FAIL
 from kernqd.compiler.ir.spirv.binary import read
 from kernqd.compiler.ir.spirv.module import Module, malformed
 from kernqd.compiler.ir.spirv.opcodes import Mode, Op, Std
@@ -20,7 +21,6 @@ from kernqd.compiler.ir.spirv_to_cuda.kernels import (
     entry_name,
     item_type,
 )
-from kernqd.compiler.ir.spirv_to_cuda.opencl_std import ASSERT_FAIL
 from kernqd.compiler.ir.spirv_to_cuda.values import Values
 from kernqd.protocol import assertions
 from kernqd.protocol.signature import Signature

@@ -6,15 +6,13 @@ import re
 from collections.abc import Callable
 
 from kernqd.compiler.ir import UntranslatableError
+from kernqd.compiler.ir.spirv.asserts import ASSERT_FAIL
 from kernqd.compiler.ir.spirv.module import Instruction
 from kernqd.compiler.ir.spirv.names import OPENCL_STD
 from kernqd.compiler.ir.spirv_to_cuda import memory
 from kernqd.compiler.ir.spirv_to_cuda.arithmetic import wide_vector
 from kernqd.compiler.ir.spirv_to_cuda.printing import printf
 from kernqd.compiler.ir.spirv_to_cuda.values import Handler, Values, lanewise, nothing
-
-ASSERT_FAIL = "__devicelib_assert_fail"
-"""What SYCL's `assert` calls."""
 
 _MANGLED = re.compile(r"_Z(\d\d?)(\w+)")
 _PI = "$T(3.14159265358979323846)"

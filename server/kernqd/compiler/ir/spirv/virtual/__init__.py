@@ -12,11 +12,12 @@ from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.builder import Builder
 from kernqd.compiler.ir.spirv.isolation import isolate
-from kernqd.compiler.ir.spirv.module import Instruction, Module, decode_string
+from kernqd.compiler.ir.spirv.module import Function, Instruction, Module, decode_string
 from kernqd.compiler.ir.spirv.opcodes import (
     DECORATIONS,
     Attribute,
     Capability,
+    Control,
     Decoration,
     Op,
 )
@@ -56,9 +57,19 @@ def make_virtual(module: Module) -> Module:
         key: Rewriter(program, function).rewrite() if key in given_table else function
         for key, function in module.functions.items()
     }
+    functions = {key: _optimised(function) for key, function in functions.items()}
     functions |= library.functions
     rewritten = replace(module, bound=builder.bound, preamble=builder.preamble, functions=functions)
     return isolate(rewritten, {entry.symbol for entry in module.entry_points})
+
+
+def _optimised(function: Function) -> Function:
+    """Undo icpx's -O0, under which Intel's CPU driver does not inline the checks, and crashes."""
+    control, type = function.header.operands
+    if not control & Control.OPT_NONE:
+        return function
+    control &= ~(Control.OPT_NONE | Control.DONT_INLINE)
+    return replace(function, header=function.header._replace(operands=(control, type)))
 
 
 def _still_true(module: Module, pointers: Pointers, changed: set[int]) -> list[Instruction]:
