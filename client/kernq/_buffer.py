@@ -58,10 +58,13 @@ class Buffer(DeviceArray):
     def nbytes(self) -> int:
         return self.size * self.dtype.itemsize
 
-    def read(self, out: NDArray[Any] | None = None) -> NDArray[Any]:
-        """Return the contents, in a new array or in `out`."""
+    def read(self, out: NDArray[Any] | None = None, *, wait: bool = True) -> NDArray[Any]:
+        """Return the contents, in a new array or in `out`.
+
+        Unless it is to `wait` for earlier jobs, they are as between two slices of the running one.
+        """
         out, target = self._target(out)
-        self._allocation.session.mover.read(self._span(), target.put)
+        self._allocation.session.mover.read(self._span(wait), target.put, wait=wait)
         return out
 
     def item(self) -> Any:
@@ -195,10 +198,10 @@ class Buffer(DeviceArray):
         where = f"on {self.device}" if self._allocation.dropper.alive else "freed"
         return f"<Buffer {self.dtype}{list(self.shape)} {where}>"
 
-    def _span(self) -> Span:
+    def _span(self, wait: bool = True) -> Span:
         allocation = self._allocation
         allocation.check(allocation.session)
-        allocation.resource.settle()
+        (allocation.resource.settle if wait else allocation.resource.flush)()
         return Span(allocation.client_id, allocation.id, self._offset, self.nbytes)
 
     def _source(self, array: ArrayLike) -> HostArray:

@@ -18,6 +18,7 @@ from kernq.session.config import USE_ANOTHER_HOST, Target, can_host_daemon
 from kernq.session.link import check_not_forked
 
 _STOP_SECONDS = 20.0
+_DEFAULTS = {"sandbox": "optional", "drain_seconds": 0, "buffer_seconds": 1e9}
 
 
 def local(*, device: str | None = None, shared_memory: bool = True, **settings: Any) -> Client:
@@ -43,7 +44,7 @@ class _Daemon:
         self._folder = folder = Path(tempfile.mkdtemp(prefix="kernq-"))
         own = {"listen": f"unix:{folder}/socket", "state_dir": folder / "state"}
         given = {name: value for name, value in settings.items() if value is not None}
-        self._settings = own | {"sandbox": "optional", "drain_seconds": 0} | given
+        self._settings = own | _DEFAULTS | given
         self._prepared: set[str] = set()
         self._lifeline, theirs = socket.socketpair()
         with theirs, (folder / "log").open("wb") as log:

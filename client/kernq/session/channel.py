@@ -12,7 +12,7 @@ import grpc
 from kernq.errors import Error, Reason
 from kernq.session.config import USE_ANOTHER_HOST, Target, can_host_daemon
 from kernq.v1 import error_pb2, service_pb2_grpc
-from kernq.wire.protocol import ERROR_KEY, KEEPALIVE, PEER_SUFFIX, decode_error, is_loopback
+from kernq.wire.protocol import ERROR_KEY, PEER_SUFFIX, decode_error, is_loopback, keepalive
 
 _PEER_SECONDS = 10.0
 _START_ONE = "Start one with `kernqd serve`, name one in KERNQ_ADDRESS, or use kernq.local()."
@@ -29,8 +29,18 @@ class Channel:
         self.target = target
         self.metadata: tuple[tuple[str, str], ...] = ()
         self._token = ""
+        self._open()
+
+    def reopen(self) -> None:
+        """Give up a connection that has gone silent. The calls on it fail, as after a cut."""
+        silent = self._channel
+        self._open()
+        silent.close()
+
+    def _open(self) -> None:
+        target = self.target
         options = [
-            *KEEPALIVE,
+            *keepalive(watchful=not target.socket),
             ("grpc.max_receive_message_length", 64 << 20),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 250),

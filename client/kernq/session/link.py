@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import threading
 import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NamedTuple, NoReturn, Protocol, TypeVar
 
 import grpc
@@ -16,12 +17,13 @@ import grpc
 from kernq.errors import Error, Reason
 from kernq.session.channel import Channel, refusal
 from kernq.session.config import Target
+from kernq.session.pulse import Pulse
 from kernq.session.stream import BrokenError, Stream, open_stream
 from kernq.v1 import job_pb2
 from kernq.v1.service_pb2 import ClientMessage, DaemonMessage, Hello, Welcome
 from kernq.wire.chunks import is_chunk, unwrap
 from kernq.wire.polling import Poller
-from kernq.wire.protocol import RESUME_SECONDS, REVISION, decode_error
+from kernq.wire.protocol import HEARTBEAT_SECONDS, RESUME_SECONDS, REVISION, decode_error
 
 Result = TypeVar("Result")
 
@@ -78,9 +80,11 @@ class Link:
         self.channel, self._device, self._side_socket = Channel(target), device, side_socket
         self._worker = worker
         self.client_id = ""  # empty while we are lost
+        self._is_remote = not target.socket
         self.welcome = Welcome()
         self.closed = False
         self.poller = Poller()
+        self.pulse = Pulse()
         self._followers: dict[str, Follower] = {}
         self._lock = threading.Lock()
         self._opening = threading.Lock()
@@ -154,23 +158,32 @@ class Link:
             discarded = [*self._recently_discarded.copy(), *self._discarded.copy()]
         return [id for field, id in discarded[-256:] if field == "drop_buffers"]
 
-    def call(self, client_id: str, attempt: Callable[[], Result]) -> Result:
-        """Make a call that is safe to repeat, and repeat it while the connection is mended."""
+    def call(
+        self, client_id: str, attempt: Callable[[], Result], done: Callable[[], int] = int
+    ) -> Result:
+        """Make a call that is safe to repeat, and repeat it while the connection is mended.
+
+        It is not given up while what it has `done` keeps changing.
+        """
         failing_since = last_failure = 0.0
+        done_before = 0
         while True:
             check_not_forked()
+            stub = self.channel.stub
             try:
                 return attempt()
             except grpc.RpcError as error:
                 if (refused := refusal(error)) and refused.details.get("missing") != "client":
                     raise refused from None
-                if (now := time.monotonic()) - last_failure > RESUME_SECONDS:
+                if (
+                    now := time.monotonic()
+                ) - last_failure > RESUME_SECONDS or done() != done_before:
                     failing_since = now
-                last_failure = now
+                last_failure, done_before = now, done()
                 if now - failing_since > 2 * RESUME_SECONDS:
                     raise self.channel.unreachable(error) from None
             except ValueError:  # gRPC's word for a closed channel
-                if not self.closed:
+                if not self.closed and self.channel.stub is stub:
                     raise
             if self.client_id != client_id:
                 raise self.loss()
@@ -208,11 +221,15 @@ class Link:
 
     def _tidy(self) -> None:
         while not self.closed:
-            self._tidy_bell.get()
-            time.sleep(_TIDY_SECONDS)
-            self._bell_rung = False
-            if self._discarded:
-                self.send(ClientMessage())
+            with contextlib.suppress(Empty):
+                self._tidy_bell.get(timeout=HEARTBEAT_SECONDS if self._is_remote else None)
+                time.sleep(_TIDY_SECONDS)
+                self._bell_rung = False
+            beating = self._is_remote and self.client_id and self.pulse.is_due()
+            if beating and self.pulse.has_stopped() and not self.closed:
+                self.channel.reopen()
+            elif beating or self._discarded:
+                self.send(ClientMessage(moving=bool(self.pulse.transfers)))
 
     def _greet(self, client_id: str, seconds: float) -> None:
         """Open a stream, and tell it all that the last one may have lost."""
@@ -221,7 +238,12 @@ class Link:
         timer = threading.Timer(seconds, stream.close)
         timer.start()
         try:
-            hello = Hello(client_id=client_id, device=self._device, worker=self._worker)
+            hello = Hello(
+                client_id=client_id,
+                device=self._device,
+                worker=self._worker,
+                heartbeat=self._is_remote,
+            )
             stream.send(ClientMessage(hello=hello).SerializeToString())
             if (welcome := _parsed(stream.receive()).welcome).revision < REVISION:
                 raise BrokenError(Error(Reason.UNSUPPORTED, _TOO_OLD))
@@ -264,10 +286,14 @@ class Link:
     def _deliver(self, stream: Stream) -> NoReturn:
         chunks: deque[memoryview] = deque()
         while True:
-            if is_chunk(DaemonMessage, received := stream.receive()):
+            received = stream.receive()
+            self.pulse.silent_beats = 0
+            if is_chunk(DaemonMessage, received):
                 chunks.append(unwrap(DaemonMessage, received))
                 continue
-            for event in _parsed(received).events:
+            if not (message := _parsed(received)).events:
+                self.pulse.bulk = message.bulk
+            for event in message.events:
                 self._tell(event, chunks)
             chunks.clear()
 

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from queue import SimpleQueue
 
 from kernq.session.host import Data, HostArray, copy_bytes
@@ -16,9 +17,10 @@ from kernq.v1.buffer_pb2 import (
     ReadBufferRequest,
     ReadBufferResponse,
     WriteBufferRequest,
+    WriteBufferResponse,
 )
 from kernq.wire.chunks import unwrap, warm_allocator, wrap
-from kernq.wire.protocol import CHUNK_BYTES, WINDOW_BYTES
+from kernq.wire.protocol import CHUNK_BYTES, SMALL_CHUNK_BYTES, WINDOW_BYTES
 
 Sink = Callable[[int, Data], None]
 """Takes the bytes that were read, in order, each lot with its offset from the first."""
@@ -39,68 +41,122 @@ class Span:
     on_device: bool = True  # and not on the daemon's disk
 
 
+@dataclass(slots=True)
+class _Progress:
+    id: str = ""  # if the daemon keeps anything for the transfer
+    done: int = 0
+    attempts: int = 0
+    version: int | None = None  # of the contents that have been read so far
+
+
 class Mover:
-    """A transfer is one call, and so one moment in its buffer's order."""
+    """A transfer is one moment in its buffer's order. One that is cut goes on where it stopped."""
 
     def __init__(self, link: Link, shared_memory: bool) -> None:
         warm_allocator()
         self._link = link
+        self._ids = map(str, itertools.count())
         self.windows = Windows(link.channel, shared_memory)
 
     def write(self, span: Span, source: HostArray | Pack, start: int = 0) -> None:
-        def attempt() -> None:
-            with self._window(span) as window:
+        def attempt(progress: _Progress) -> None:
+            with self._window(span, wanted=not progress.id) as window:
                 if window:
                     for at, pane in self._panes(span, window, to_device=True):
                         copy_bytes(pane, source.view(start + at, len(pane)))
                 else:
-                    self._write_stream(span, source, start)
+                    self._write_stream(span, source, start, progress)
 
-        self._link.call(span.client_id, attempt)
+        self._carry_out(span, attempt, _Progress(), arriving=0)
 
-    def read(self, span: Span, sink: Sink, settled: bool = False) -> None:
-        """A read that is cut off begins again, unless nothing can change these `settled` bytes."""
-        done = 0
+    def read(self, span: Span, sink: Sink, settled: bool = False, wait: bool = True) -> None:
+        """Nothing can change `settled` bytes. Others are read again if they change during a cut."""
 
-        def attempt() -> None:
-            nonlocal done
-            done *= settled
-            rest = replace(span, offset=span.offset + done, size=span.size - done)
-            with self._window(rest) as window:
-                panes = self._panes(rest, window, to_device=False) if window else None
-                for data in (pane for _, pane in panes) if panes else self._read_stream(rest):
-                    sink(done, data)
-                    done += len(data)
+        def attempt(progress: _Progress) -> None:
+            with self._window(span, wanted=wait and not progress.done) as window:
+                panes = self._panes(span, window, to_device=False) if window else None
+                stream = self._read_stream(span, progress, settled)
+                for data in (pane for _, pane in panes) if panes else stream:
+                    sink(progress.done, data)
+                    progress.done += len(data)
 
-        self._link.call(span.client_id, attempt)
+        self._carry_out(span, attempt, _Progress("" if wait else next(self._ids)), span.size)
 
-    def _write_stream(self, span: Span, source: HostArray | Pack, start: int) -> None:
+    def _carry_out(
+        self, span: Span, attempt: Callable[[_Progress], None], progress: _Progress, arriving: int
+    ) -> None:
+        def count_and_attempt() -> None:
+            progress.attempts += 1
+            attempt(progress)
+
+        link = self._link
+        link.pulse.transfers[attempt] = arriving
+        try:
+            link.call(span.client_id, count_and_attempt, lambda: progress.done)
+        finally:
+            del link.pulse.transfers[attempt]
+            if progress.id:
+                link.discard("end_transfers", progress.id)
+
+    def _write_stream(
+        self, span: Span, source: HostArray | Pack, start: int, progress: _Progress
+    ) -> None:
+        channel, step = self._link.channel, CHUNK_BYTES
         failure: list[Exception] = []
+        first = WriteBufferRequest(
+            client_id=span.client_id, buffer_id=span.buffer_id, offset=span.offset
+        )
+        if span.size > SMALL_CHUNK_BYTES:
+            resumed, progress.id = bool(progress.id), progress.id or next(self._ids)
+            first.transfer, first.size = progress.id, span.size
+            if resumed:
+                asking = iter([first.SerializeToString()])
+                answer = channel.write_buffer(asking, metadata=channel.metadata)
+                first.skipped = progress.done = WriteBufferResponse.FromString(answer).received
+                step = SMALL_CHUNK_BYTES
 
         def requests() -> Iterator[bytes]:
-            opening = WriteBufferRequest(
-                client_id=span.client_id, buffer_id=span.buffer_id, offset=span.offset
-            ).SerializeToString()
+            opening = first.SerializeToString()
+            if span.size > step:  # The daemon waits longer for a client that it knows.
+                yield opening
+                opening = b""
             try:
-                for at in range(0, max(span.size, 1), CHUNK_BYTES):
-                    chunk = source.view(start + at, min(CHUNK_BYTES, span.size - at))
+                for at in range(first.skipped, max(span.size, 1), step):
+                    chunk = source.view(start + at, min(step, span.size - at))
                     yield opening + wrap(WriteBufferRequest, chunk)
                     opening = b""
             except Exception as error:  # gRPC would log it, and report a broken connection.
                 failure.append(error)
 
-        channel = self._link.channel
         channel.write_buffer(requests(), metadata=channel.metadata)
         if failure:
             raise failure[0]
 
-    def _read_stream(self, span: Span) -> Iterator[memoryview]:
-        channel = self._link.channel
-        request = ReadBufferRequest(
-            client_id=span.client_id, buffer_id=span.buffer_id, offset=span.offset, size=span.size
-        )
-        for response in channel.read_buffer(request.SerializeToString(), metadata=channel.metadata):
-            yield unwrap(ReadBufferResponse, response)
+    def _read_stream(self, span: Span, progress: _Progress, settled: bool) -> Iterator[memoryview]:
+        """Yield the bytes from `progress.done` on, which may first be set back to zero."""
+        channel, versioned = self._link.channel, not settled and span.size > SMALL_CHUNK_BYTES
+        while progress.done < span.size or not span.size:
+            request = ReadBufferRequest(
+                client_id=span.client_id,
+                buffer_id=span.buffer_id,
+                offset=span.offset + progress.done,
+                size=span.size - progress.done,
+                snapshot=progress.id,
+                versioned=versioned,
+                small_chunks=progress.attempts > 1,
+            )
+            responses = channel.read_buffer(request.SerializeToString(), metadata=channel.metadata)
+            if versioned:
+                version = ReadBufferResponse.FromString(next(responses)).version
+                changed, progress.version = version != progress.version, version
+                if changed and progress.done:
+                    responses.cancel()
+                    progress.done = 0
+                    continue
+            for response in responses:
+                self._link.pulse.silent_beats = 0
+                yield unwrap(ReadBufferResponse, response)
+            return
 
     def _panes(
         self, span: Span, window: Window, to_device: bool
@@ -142,8 +198,8 @@ class Mover:
             answers.cancel()
 
     @contextlib.contextmanager
-    def _window(self, span: Span) -> Iterator[Window | None]:
-        wanted, quiet = span.on_device and span.size >= _WORTH_A_WINDOW, False
+    def _window(self, span: Span, wanted: bool) -> Iterator[Window | None]:
+        wanted, quiet = wanted and span.on_device and span.size >= _WORTH_A_WINDOW, False
         window = self.windows.borrow(span.client_id) if wanted else None
         try:
             yield window

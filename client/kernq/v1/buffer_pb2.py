@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kernq/v1/buffer.proto\x12\x08kernq.v1\"\xbd\x02\n\x06Layout\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.kernq.v1.Layout.Kind\x12\x11\n\titem_size\x18\x02 \x01(\r\x12\r\n\x05shape\x18\x03 \x03(\x04\x12&\n\x06\x66ields\x18\x04 \x03(\x0b\x32\x16.kernq.v1.Layout.Field\x1aG\n\x05\x46ield\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12 \n\x06layout\x18\x03 \x01(\x0b\x32\x10.kernq.v1.Layout\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08KIND_INT\x10\x01\x12\r\n\tKIND_UINT\x10\x02\x12\x0e\n\nKIND_FLOAT\x10\x03\x12\x10\n\x0cKIND_COMPLEX\x10\x04\x12\r\n\tKIND_BOOL\x10\x05\x12\x0f\n\x0bKIND_RECORD\x10\x06\"\xc3\x01\n\x13\x43reateBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12 \n\x06layout\x18\x03 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x14\n\x0c\x64rop_buffers\x18\x04 \x03(\t\x12\x12\n\nprogram_id\x18\x05 \x01(\t\x12\x10\n\x08variable\x18\x06 \x01(\t\x12\x15\n\runinitialized\x18\x07 \x01(\x08\x12\x11\n\taddressed\x18\n \x01(\x08\"7\n\x14\x43reateBufferResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\n \x01(\x04\"X\n\x12WriteBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\x15\n\x13WriteBufferResponse\"W\n\x11ReadBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\"\"\n\x12ReadBufferResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x91\x01\n\x11\x43opyWindowRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0e\n\x06window\x18\x05 \x01(\r\x12\x15\n\rwindow_offset\x18\x06 \x01(\x04\x12\x11\n\tto_device\x18\x07 \x01(\x08\"\x14\n\x12\x43opyWindowResponse\"9\n\x11\x46reeBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\"\x14\n\x12\x46reeBufferResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kernq/v1/buffer.proto\x12\x08kernq.v1\"\xbd\x02\n\x06Layout\x12#\n\x04kind\x18\x01 \x01(\x0e\x32\x15.kernq.v1.Layout.Kind\x12\x11\n\titem_size\x18\x02 \x01(\r\x12\r\n\x05shape\x18\x03 \x03(\x04\x12&\n\x06\x66ields\x18\x04 \x03(\x0b\x32\x16.kernq.v1.Layout.Field\x1aG\n\x05\x46ield\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06offset\x18\x02 \x01(\r\x12 \n\x06layout\x18\x03 \x01(\x0b\x32\x10.kernq.v1.Layout\"{\n\x04Kind\x12\x14\n\x10KIND_UNSPECIFIED\x10\x00\x12\x0c\n\x08KIND_INT\x10\x01\x12\r\n\tKIND_UINT\x10\x02\x12\x0e\n\nKIND_FLOAT\x10\x03\x12\x10\n\x0cKIND_COMPLEX\x10\x04\x12\r\n\tKIND_BOOL\x10\x05\x12\x0f\n\x0bKIND_RECORD\x10\x06\"\xc3\x01\n\x13\x43reateBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12 \n\x06layout\x18\x03 \x01(\x0b\x32\x10.kernq.v1.Layout\x12\x14\n\x0c\x64rop_buffers\x18\x04 \x03(\t\x12\x12\n\nprogram_id\x18\x05 \x01(\t\x12\x10\n\x08variable\x18\x06 \x01(\t\x12\x15\n\runinitialized\x18\x07 \x01(\x08\x12\x11\n\taddressed\x18\n \x01(\x08\"7\n\x14\x43reateBufferResponse\x12\x0e\n\x06\x64\x65vice\x18\x01 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\n \x01(\x04\"\x89\x01\n\x12WriteBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\x12\x10\n\x08transfer\x18\x32 \x01(\t\x12\x0c\n\x04size\x18\x33 \x01(\x04\x12\x0f\n\x07skipped\x18\x34 \x01(\x04\"\'\n\x13WriteBufferResponse\x12\x10\n\x08received\x18\x32 \x01(\x04\"\x92\x01\n\x11ReadBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x10\n\x08snapshot\x18\x32 \x01(\t\x12\x11\n\tversioned\x18\x33 \x01(\x08\x12\x14\n\x0csmall_chunks\x18\x34 \x01(\x08\"3\n\x12ReadBufferResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\x12\x0f\n\x07version\x18\x32 \x01(\x04\"\x91\x01\n\x11\x43opyWindowRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\x12\x0e\n\x06offset\x18\x03 \x01(\x04\x12\x0c\n\x04size\x18\x04 \x01(\x04\x12\x0e\n\x06window\x18\x05 \x01(\r\x12\x15\n\rwindow_offset\x18\x06 \x01(\x04\x12\x11\n\tto_device\x18\x07 \x01(\x08\"\x14\n\x12\x43opyWindowResponse\"9\n\x11\x46reeBufferRequest\x12\x11\n\tclient_id\x18\x01 \x01(\t\x12\x11\n\tbuffer_id\x18\x02 \x01(\t\"\x14\n\x12\x46reeBufferResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -41,20 +41,20 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CREATEBUFFERREQUEST']._serialized_end=551
   _globals['_CREATEBUFFERRESPONSE']._serialized_start=553
   _globals['_CREATEBUFFERRESPONSE']._serialized_end=608
-  _globals['_WRITEBUFFERREQUEST']._serialized_start=610
-  _globals['_WRITEBUFFERREQUEST']._serialized_end=698
-  _globals['_WRITEBUFFERRESPONSE']._serialized_start=700
-  _globals['_WRITEBUFFERRESPONSE']._serialized_end=721
-  _globals['_READBUFFERREQUEST']._serialized_start=723
-  _globals['_READBUFFERREQUEST']._serialized_end=810
-  _globals['_READBUFFERRESPONSE']._serialized_start=812
-  _globals['_READBUFFERRESPONSE']._serialized_end=846
-  _globals['_COPYWINDOWREQUEST']._serialized_start=849
-  _globals['_COPYWINDOWREQUEST']._serialized_end=994
-  _globals['_COPYWINDOWRESPONSE']._serialized_start=996
-  _globals['_COPYWINDOWRESPONSE']._serialized_end=1016
-  _globals['_FREEBUFFERREQUEST']._serialized_start=1018
-  _globals['_FREEBUFFERREQUEST']._serialized_end=1075
-  _globals['_FREEBUFFERRESPONSE']._serialized_start=1077
-  _globals['_FREEBUFFERRESPONSE']._serialized_end=1097
+  _globals['_WRITEBUFFERREQUEST']._serialized_start=611
+  _globals['_WRITEBUFFERREQUEST']._serialized_end=748
+  _globals['_WRITEBUFFERRESPONSE']._serialized_start=750
+  _globals['_WRITEBUFFERRESPONSE']._serialized_end=789
+  _globals['_READBUFFERREQUEST']._serialized_start=792
+  _globals['_READBUFFERREQUEST']._serialized_end=938
+  _globals['_READBUFFERRESPONSE']._serialized_start=940
+  _globals['_READBUFFERRESPONSE']._serialized_end=991
+  _globals['_COPYWINDOWREQUEST']._serialized_start=994
+  _globals['_COPYWINDOWREQUEST']._serialized_end=1139
+  _globals['_COPYWINDOWRESPONSE']._serialized_start=1141
+  _globals['_COPYWINDOWRESPONSE']._serialized_end=1161
+  _globals['_FREEBUFFERREQUEST']._serialized_start=1163
+  _globals['_FREEBUFFERREQUEST']._serialized_end=1220
+  _globals['_FREEBUFFERRESPONSE']._serialized_start=1222
+  _globals['_FREEBUFFERRESPONSE']._serialized_end=1242
 # @@protoc_insertion_point(module_scope)

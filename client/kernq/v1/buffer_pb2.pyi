@@ -171,10 +171,20 @@ class WriteBufferRequest(google.protobuf.message.Message):
     BUFFER_ID_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    TRANSFER_FIELD_NUMBER: builtins.int
+    SIZE_FIELD_NUMBER: builtins.int
+    SKIPPED_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     buffer_id: builtins.str
     offset: builtins.int
     data: builtins.bytes
+    transfer: builtins.str
+    """An id for a write of `size` bytes that may take several calls. It keeps its place in the
+    buffer's order until all have come, or until `ClientMessage.end_transfers` names it.
+    """
+    size: builtins.int
+    skipped: builtins.int
+    """The transfer's bytes that this call leaves out, because they have been received."""
     def __init__(
         self,
         *,
@@ -182,8 +192,11 @@ class WriteBufferRequest(google.protobuf.message.Message):
         buffer_id: builtins.str = ...,
         offset: builtins.int = ...,
         data: builtins.bytes = ...,
+        transfer: builtins.str = ...,
+        size: builtins.int = ...,
+        skipped: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "data", b"data", "offset", b"offset"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "data", b"data", "offset", b"offset", "size", b"size", "skipped", b"skipped", "transfer", b"transfer"]) -> None: ...
 
 Global___WriteBufferRequest: typing_extensions.TypeAlias = WriteBufferRequest
 
@@ -191,9 +204,15 @@ Global___WriteBufferRequest: typing_extensions.TypeAlias = WriteBufferRequest
 class WriteBufferResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
+    RECEIVED_FIELD_NUMBER: builtins.int
+    received: builtins.int
+    """Of a transfer, over all its calls. So a call with no data asks where to go on."""
     def __init__(
         self,
+        *,
+        received: builtins.int = ...,
     ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["received", b"received"]) -> None: ...
 
 Global___WriteBufferResponse: typing_extensions.TypeAlias = WriteBufferResponse
 
@@ -205,10 +224,21 @@ class ReadBufferRequest(google.protobuf.message.Message):
     BUFFER_ID_FIELD_NUMBER: builtins.int
     OFFSET_FIELD_NUMBER: builtins.int
     SIZE_FIELD_NUMBER: builtins.int
+    SNAPSHOT_FIELD_NUMBER: builtins.int
+    VERSIONED_FIELD_NUMBER: builtins.int
+    SMALL_CHUNKS_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     buffer_id: builtins.str
     offset: builtins.int
     size: builtins.int
+    snapshot: builtins.str
+    """Wait for no job, but read the buffer as it is between two slices. Calls with this id read the
+    same copy, until `ClientMessage.end_transfers` names it.
+    """
+    versioned: builtins.bool
+    """The first response to a read of a buffer has only its `version`."""
+    small_chunks: builtins.bool
+    """Send 64 KiB at a time, so that a cut loses less."""
     def __init__(
         self,
         *,
@@ -216,8 +246,11 @@ class ReadBufferRequest(google.protobuf.message.Message):
         buffer_id: builtins.str = ...,
         offset: builtins.int = ...,
         size: builtins.int = ...,
+        snapshot: builtins.str = ...,
+        versioned: builtins.bool = ...,
+        small_chunks: builtins.bool = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "offset", b"offset", "size", b"size"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "offset", b"offset", "size", b"size", "small_chunks", b"small_chunks", "snapshot", b"snapshot", "versioned", b"versioned"]) -> None: ...
 
 Global___ReadBufferRequest: typing_extensions.TypeAlias = ReadBufferRequest
 
@@ -226,13 +259,17 @@ class ReadBufferResponse(google.protobuf.message.Message):
     DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
     DATA_FIELD_NUMBER: builtins.int
+    VERSION_FIELD_NUMBER: builtins.int
     data: builtins.bytes
+    version: builtins.int
+    """Two reads with the same version see the same contents."""
     def __init__(
         self,
         *,
         data: builtins.bytes = ...,
+        version: builtins.int = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["data", b"data", "version", b"version"]) -> None: ...
 
 Global___ReadBufferResponse: typing_extensions.TypeAlias = ReadBufferResponse
 

@@ -37,10 +37,14 @@ class ClientMessage(google.protobuf.message.Message):
     CANCEL_FIELD_NUMBER: builtins.int
     GOODBYE_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    END_TRANSFERS_FIELD_NUMBER: builtins.int
+    MOVING_FIELD_NUMBER: builtins.int
     goodbye: builtins.bool
     """Close the client now."""
     data: builtins.bytes
     """Alone in its message: the next bytes of the next job's large arrays. See `JobRequest.chunked`."""
+    moving: builtins.bool
+    """The client is in a transfer, however slowly that goes, so it has not stalled."""
     @property
     def hello(self) -> Global___Hello:
         """In the first message, and only there."""
@@ -65,6 +69,10 @@ class ClientMessage(google.protobuf.message.Message):
     def moved(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Moved]: ...
     @property
     def cancel(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]: ...
+    @property
+    def end_transfers(self) -> google.protobuf.internal.containers.RepeatedScalarFieldContainer[builtins.str]:
+        """Ids of writes and snapshots that are complete or given up."""
+
     def __init__(
         self,
         *,
@@ -78,9 +86,11 @@ class ClientMessage(google.protobuf.message.Message):
         cancel: collections.abc.Iterable[builtins.str] | None = ...,
         goodbye: builtins.bool = ...,
         data: builtins.bytes = ...,
+        end_transfers: collections.abc.Iterable[builtins.str] | None = ...,
+        moving: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["hello", b"hello"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "data", b"data", "drop_buffers", b"drop_buffers", "drop_programs", b"drop_programs", "goodbye", b"goodbye", "hello", b"hello", "moved", b"moved", "release", b"release", "submit", b"submit", "watch", b"watch"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["cancel", b"cancel", "data", b"data", "drop_buffers", b"drop_buffers", "drop_programs", b"drop_programs", "end_transfers", b"end_transfers", "goodbye", b"goodbye", "hello", b"hello", "moved", b"moved", "moving", b"moving", "release", b"release", "submit", b"submit", "watch", b"watch"]) -> None: ...
 
 Global___ClientMessage: typing_extensions.TypeAlias = ClientMessage
 
@@ -110,11 +120,14 @@ class Hello(google.protobuf.message.Message):
 
     CLIENT_ID_FIELD_NUMBER: builtins.int
     DEVICE_FIELD_NUMBER: builtins.int
+    HEARTBEAT_FIELD_NUMBER: builtins.int
     WORKER_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     """To resume a client: its id. All the events of its unreleased jobs are sent again."""
     device: builtins.str
     """Use only this device ("cuda:1"), or only this back end's devices ("cuda")."""
+    heartbeat: builtins.bool
+    """Send an empty message every two seconds, which tells a slow link from a dead one."""
     worker: builtins.str
     """An id for a worker apart from the user's common one, so that neither's crash harms the other.
     Clients that give the same id share it, and it ends after the last of them. A user has at most
@@ -125,9 +138,10 @@ class Hello(google.protobuf.message.Message):
         *,
         client_id: builtins.str = ...,
         device: builtins.str = ...,
+        heartbeat: builtins.bool = ...,
         worker: builtins.str = ...,
     ) -> None: ...
-    def ClearField(self, field_name: typing.Literal["client_id", b"client_id", "device", b"device", "worker", b"worker"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["client_id", b"client_id", "device", b"device", "heartbeat", b"heartbeat", "worker", b"worker"]) -> None: ...
 
 Global___Hello: typing_extensions.TypeAlias = Hello
 
@@ -139,8 +153,11 @@ class DaemonMessage(google.protobuf.message.Message):
     EVENTS_FIELD_NUMBER: builtins.int
     ERROR_FIELD_NUMBER: builtins.int
     DATA_FIELD_NUMBER: builtins.int
+    BULK_FIELD_NUMBER: builtins.int
     data: builtins.bytes
     """Alone in its message: the next bytes of the next event's large arrays."""
+    bulk: builtins.bool
+    """Large messages follow, so on a slow link the next heartbeat may be late."""
     @property
     def welcome(self) -> Global___Welcome:
         """In the first message, and only there."""
@@ -158,9 +175,10 @@ class DaemonMessage(google.protobuf.message.Message):
         events: collections.abc.Iterable[kernq.v1.job_pb2.JobEvent] | None = ...,
         error: kernq.v1.error_pb2.Error | None = ...,
         data: builtins.bytes = ...,
+        bulk: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["error", b"error", "welcome", b"welcome"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["data", b"data", "error", b"error", "events", b"events", "welcome", b"welcome"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["bulk", b"bulk", "data", b"data", "error", b"error", "events", b"events", "welcome", b"welcome"]) -> None: ...
 
 Global___DaemonMessage: typing_extensions.TypeAlias = DaemonMessage
 

@@ -21,6 +21,9 @@ ERROR_KEY = "kernq-error-bin"
 CHUNK_BYTES = 1 << 20
 """Array bytes in one message: well under gRPC's default limit of 4 MiB."""
 
+SMALL_CHUNK_BYTES = 64 << 10
+"""The same once a transfer has been cut. A transfer of no more than this simply begins again."""
+
 INLINE_BYTES = 1 << 20
 """The most that a job's inline arrays may come to, if it has no script."""
 
@@ -38,13 +41,28 @@ FRAME = struct.Struct("<I")
 RESUME_SECONDS = 5.0
 """How long a dropped connection has to come back."""
 
-KEEPALIVE = [
-    ("grpc.keepalive_time_ms", 10_000),
-    ("grpc.keepalive_timeout_ms", 10_000),
-    ("grpc.http2.ping_timeout_ms", 10_000),
-    ("grpc.http2.max_pings_without_data", 0),
-]
-"""Both ends ping, so that a peer that vanishes without a word is noticed."""
+HEARTBEAT_SECONDS = 2.0
+"""Over TCP both ends speak this often, so that something is always arriving."""
+
+SILENCE_SECONDS = 20.0
+"""A peer from which nothing has come for so long has vanished."""
+
+
+def keepalive(watchful: bool) -> list[tuple[str, int]]:
+    """Return gRPC's options for pings. A peer that is not watched may stop for any time.
+
+    On a slow link the answer to a ping queues behind data, so its deadline is only a last resort.
+    """
+    never = 2**31 - 1
+    between, patience = (10_000, 600_000) if watchful else (never, never)
+    return [
+        ("grpc.keepalive_time_ms", between),
+        ("grpc.keepalive_timeout_ms", patience),
+        ("grpc.http2.ping_timeout_ms", patience),
+        ("grpc.http2.settings_timeout", patience),
+        ("grpc.http2.max_pings_without_data", 0),
+    ]
+
 
 LAYOUT_KINDS = {
     "i": buffer_pb2.Layout.KIND_INT,

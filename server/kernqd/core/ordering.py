@@ -8,11 +8,13 @@ from collections.abc import Callable, Mapping
 class Timeline:
     """The unfinished uses of one buffer, or of one program's variables, oldest first."""
 
-    __slots__ = ("uses",)
+    __slots__ = ("uses", "writes")
 
     def __init__(self) -> None:
         self.uses: dict[Use, bool] = {}
         """Each with whether it writes."""
+        self.writes = 0
+        """How many that write have ended."""
 
     def ready(self) -> list[Use]:
         """Those that no earlier use holds up: one writer, or the readers at the front."""
@@ -53,6 +55,7 @@ class Use:
         timelines, self._timelines = self._timelines, {}
         for timeline, writes in timelines.items():
             del timeline.uses[self]
+            timeline.writes += writes
             if failed_job and writes:
                 for later in timeline.uses:
                     if failed_job not in later.damaged_by:

@@ -33,6 +33,7 @@ ITEMS = Limit(100_000, "jobs and ids in one message", "Send them in several.")
 _FULL = Reason.QUEUE_FULL
 CLIENTS = Limit(128, "clients of one user", "Close some: threads can share one.", _FULL)
 CALLS = Limit(512, "calls at once from one user", "Wait for some to end.", _FULL)
+TRANSFERS = Limit(4096, "transfers in a client", "End each once it is complete.", _FULL)
 PROGRAMS = Limit(4096, "programs in a client", "Let go of those that are done with.", _FULL)
 BUFFERS = Limit(65_536, "buffers in a client", "Use ranges of larger buffers.", _FULL)
 UNRELEASED_JOBS = Limit(4096, "ended jobs in a client", "Release each once it has ended.", _FULL)

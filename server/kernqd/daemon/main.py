@@ -44,7 +44,7 @@ class Daemon:
         self._settings = settings = read_settings()
         self._users = Users(settings)
         self._users.on_change = self._on_users_changed
-        self._clients = Clients()
+        self._clients = Clients(settings)
         results = Results(settings.state_dir)
         self._jobs = Jobs(settings, History(settings.state_dir, results.load), results)
         self._devices: list[SharedDevice] = []
@@ -80,7 +80,8 @@ class Daemon:
 
     async def _start(self, stack: contextlib.AsyncExitStack, private: bool) -> dict[str, str]:
         settings, jobs = self._settings, self._jobs
-        self._server = server = Server(settings)
+        self._server = server = Server(settings, private)
+        self._clients.private = private
         confiner = Confiner(settings)
         stack.callback(jobs.flush_log)
         stack.push_async_callback(jobs.history.close)
@@ -104,7 +105,7 @@ class Daemon:
             stack.push_async_callback(metrics.close)
             details["metrics"] = metrics.address
         gate = Gate(self._users)
-        service = Service(settings, gate, self._devices, compiler, self._clients, jobs)
+        service = Service(gate, self._devices, compiler, self._clients, jobs)
         for path in server.sockets:
             stack.callback(PeerSocket(path, self._users, self._clients, service).close)
         await server.start(service, gate)
@@ -189,6 +190,7 @@ class Daemon:
         self._stop.set()
 
     def _reload(self) -> None:
+        self._jobs.flush_log()  # The log keeps its order.
         try:
             fresh = self._read_settings()
             if self._server.tls:

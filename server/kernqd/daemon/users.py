@@ -41,6 +41,7 @@ class User:
     unfinished_jobs: int = 0
     held_bytes: int = 0
     swapped: Counter[str] = field(default_factory=Counter)  # bytes in host memory, by device
+    snapshot_bytes: int = 0
     clients: int = 0
     calls: int = 0
     _requests: TokenBucket = field(default_factory=TokenBucket)

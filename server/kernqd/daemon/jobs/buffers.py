@@ -73,6 +73,14 @@ class Buffer:
             finally:
                 self.device.memory.give_back(claim)
 
+    @property
+    def version(self) -> int:
+        return self.timeline.writes
+
+    @property
+    def is_being_written(self) -> bool:
+        return any(self.timeline.uses.values())
+
     def check_alive(self) -> None:
         if self._gone and not self.uses:
             raise Error(*self._gone)
@@ -124,7 +132,7 @@ class Buffer:
         async def bounded() -> AsyncIterator[bytes | memoryview]:
             end = offset
             async for chunk in chunks:
-                self._check_span(end, len(chunk))
+                self.check_span(end, len(chunk))
                 end += len(chunk)
                 yield chunk
 
@@ -132,7 +140,7 @@ class Buffer:
             await self.worker.memory.write(self.handle, offset, bounded())
 
     async def read(self, offset: int, size: int) -> AsyncGenerator[bytes]:
-        self._check_span(offset, size)
+        self.check_span(offset, size)
         async with self.turn(writes=False):
             async for chunk in self.worker.memory.read(self.handle, offset, size):
                 self.touched = time.monotonic()
@@ -142,11 +150,11 @@ class Buffer:
         self, offset: int, size: int, window: Window, start: int, to_device: bool
     ) -> None:
         """The caller has the `turn`."""
-        self._check_span(offset, size)
+        self.check_span(offset, size)
         window.check(start, size)
         await self.worker.memory.copy_window(self.handle, offset, size, window, start, to_device)
 
-    def _check_span(self, offset: int, size: int) -> None:
+    def check_span(self, offset: int, size: int) -> None:
         self.touched = time.monotonic()
         if offset + size > self.layout.size:
             raise invalid(

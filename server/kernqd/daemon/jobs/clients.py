@@ -15,9 +15,11 @@ from kernqd.daemon.jobs.holdings import Holdings
 from kernqd.daemon.jobs.job import Job
 from kernqd.daemon.jobs.programs import Program
 from kernqd.daemon.jobs.script_cache import ScriptCache
+from kernqd.daemon.jobs.transfers import FOR_EVER, Transfers
 from kernqd.daemon.users import Credential, User
 from kernqd.daemon.workers.device import SharedDevice
 from kernqd.daemon.workers.windows import Window
+from kernqd.settings import Settings
 
 MOST_NAMED_WORKERS = 4
 """For one user on a device. A context takes memory that no quota counts."""
@@ -48,11 +50,16 @@ class Client(Holdings):
         """Those that it has submitted or watches, until it releases them."""
         self.windows: dict[int, Window] = {}
         self.scripts = ScriptCache()
+        self.transfers = Transfers(registry.stall_seconds)
         self.closed = False
         self._why_closed: Error | None = None
         self._registry = registry
         self._stream: Stream | None = None
         self._expiry: asyncio.TimerHandle | None = None
+
+    @property
+    def may_stop(self) -> bool:
+        return self._registry.private
 
     def attach(self, stream: Stream) -> None:
         if self._expiry:
@@ -138,8 +145,14 @@ class Client(Holdings):
 
 
 class Clients:
-    def __init__(self) -> None:
+    def __init__(self, settings: Settings) -> None:
+        self.private = False
+        """The daemon serves one process, which may be stopped for as long as its user likes."""
+        self._settings = settings
         self._clients: dict[str, Client] = {}
+
+    def stall_seconds(self) -> float:
+        return FOR_EVER if self.private else self._settings.stall_seconds
 
     def __iter__(self) -> Iterator[Client]:
         return iter(list(self._clients.values()))

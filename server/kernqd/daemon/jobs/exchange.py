@@ -16,7 +16,6 @@ from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.holdings import Holdings
 from kernqd.daemon.jobs.job import Job
 from kernqd.daemon.state.results import StoredArray
-from kernqd.settings import Settings
 
 _LOOK_SECONDS = 0.002
 
@@ -43,8 +42,8 @@ class Transfer:
 class Exchange:
     """Each transfer has ids of its own, so that a late copy cannot land in the wrong tile."""
 
-    def __init__(self, job: Job, holdings: Holdings, settings: Settings) -> None:
-        self._job, self._holdings, self._settings = job, holdings, settings
+    def __init__(self, job: Job, holdings: Holdings) -> None:
+        self._job, self._holdings = job, holdings
         self._transfers: set[Transfer] = set()
 
     def offer(self, extents: Iterable[Extent]) -> Transfer:
@@ -88,8 +87,9 @@ class Exchange:
         touched = [
             holder.touched for transfer in self._transfers for holder in transfer.holders.values()
         ]
-        most = self._settings.stall_seconds
-        if (left := max([since, *touched]) + most - monotonic()) <= 0:
+        transfers = self._holdings.transfers
+        if (left := transfers.patience(max([since, *touched]))) <= 0:
+            most = transfers.stall_seconds()
             raise Error(
                 Reason.CANCELLED, f"The client moved none of the job's data for {most:g} s."
             )

@@ -8,6 +8,7 @@ from time import monotonic
 from kernq.errors import Error, Reason
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.programs import Program
+from kernqd.daemon.jobs.transfers import Transfers
 from kernqd.daemon.state.results import StoredArray
 from kernqd.daemon.users import User
 from kernqd.daemon.workers.device import SharedDevice, Tenant
@@ -22,6 +23,7 @@ class Holdings:
         self.buffers: dict[str, Buffer] = {}
         self.offered: dict[str, Buffer | StoredArray] = {}
         """Its jobs' arrays, while it is to write or read them."""
+        self.transfers = Transfers()
         self._home: SharedDevice | None = None
 
     def program(self, id: str) -> Program:
@@ -62,6 +64,7 @@ class Holdings:
                 )
 
     def drop_all(self) -> None:
+        self.transfers.end_all()
         for id in list(self.programs):
             self.drop_program(id)
         for id in list(self.buffers):

@@ -157,7 +157,7 @@ class Runner:
         elif not batch.request.dry_run and batch.stage_at_once():
             self._offer(batch.steps_run(0, len(batch.order)))
         else:
-            exchange = Exchange(self.job, self._holdings, self._settings)
+            exchange = Exchange(self.job, self._holdings)
             staging = Staging(self.job, batch, exchange, self._spool, self._run_and_wait)
             self._task = asyncio.create_task(self._stage_slowly(staging))
             self._task.add_done_callback(partial(self._on_staging_done, batch, exchange))

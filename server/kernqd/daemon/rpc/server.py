@@ -16,11 +16,11 @@ from grpc_reflection.v1alpha import reflection, reflection_pb2_grpc
 from kernq.v1 import buffer_pb2, service_pb2
 from kernq.wire.chunks import warm_allocator
 from kernq.wire.protocol import (
-    KEEPALIVE,
     MAX_REQUEST,
     PEER_SUFFIX,
     SYSTEM_SOCKET,
     is_loopback,
+    keepalive,
     own_socket,
 )
 from kernqd.daemon.rpc.gate import Gate
@@ -39,12 +39,12 @@ _MAX_SOCKET_PATH = 107 - len(PEER_SUFFIX)
 
 
 class Server:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, private: bool) -> None:
         """Take the sockets. Callers wait at them until `start`."""
         warm_allocator()
         self._server = grpc.aio.server(
             options=[
-                *KEEPALIVE,
+                *keepalive(watchful=not private),
                 ("grpc.max_receive_message_length", MAX_REQUEST),
                 ("grpc.http2.min_ping_interval_without_data_ms", 1000),
                 ("grpc.max_concurrent_streams", 1024),

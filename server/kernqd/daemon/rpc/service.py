@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 
 from kernq.errors import Error, Reason, invalid
 from kernq.v1 import buffer_pb2, device_pb2, program_pb2
 from kernq.v1.service_pb2 import ClientMessage
-from kernq.wire.chunks import unwrap, wrap
 from kernq.wire.protocol import encode_error
 from kernqd.core.planning.geometry import check_features, in_own_order
 from kernqd.daemon import limits
@@ -21,16 +20,14 @@ from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.clients import Client, Clients
 from kernqd.daemon.jobs.programs import Program
 from kernqd.daemon.jobs.registry import Jobs
-from kernqd.daemon.rpc import decode, encode
+from kernqd.daemon.jobs.transfers import Transfers
+from kernqd.daemon.rpc import decode, encode, moving
 from kernqd.daemon.rpc.gate import Gate, credential
 from kernqd.daemon.rpc.oversight import Oversight
 from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.rpc.stream import ClientStream
 from kernqd.daemon.state import results
 from kernqd.daemon.workers.device import SharedDevice
-from kernqd.settings import Settings
-
-Result = TypeVar("Result")
 
 _TRIED_AND_FAILED = (Reason.COMPILE_FAILED, Reason.COMPILE_LIMIT, Reason.COMPILER_CRASHED)
 
@@ -38,7 +35,6 @@ _TRIED_AND_FAILED = (Reason.COMPILE_FAILED, Reason.COMPILE_LIMIT, Reason.COMPILE
 class Service(Oversight):
     def __init__(
         self,
-        settings: Settings,
         gate: Gate,
         devices: Sequence[SharedDevice],
         compiler: Compiler,
@@ -46,7 +42,8 @@ class Service(Oversight):
         jobs: Jobs,
     ) -> None:
         super().__init__(gate, devices, jobs)
-        self._settings, self._compiler, self._clients = settings, compiler, clients
+        self._compiler, self._clients = compiler, clients
+        self._patiently = Transfers(clients.stall_seconds).patiently  # whoever is calling
 
     async def ListDevices(
         self, request: device_pb2.ListDevicesRequest, context: Context
@@ -163,26 +160,14 @@ class Service(Oversight):
             if (opening := await self._patiently(context.read())) is grpc.aio.EOF:
                 raise invalid("The call had no message.")
             first = buffer_pb2.WriteBufferRequest.FromString(opening)
-
-            async def chunks() -> AsyncIterator[bytes | memoryview]:
-                yield first.data
-                while (request := await self._patiently(context.read())) is not grpc.aio.EOF:
-                    client.check_open()
-                    yield unwrap(buffer_pb2.WriteBufferRequest, request)
-
             client = self._clients.find(user, first.client_id)
-            holder = client.offered.get(first.buffer_id) or client.buffer(first.buffer_id)
-            await holder.write(first.offset, chunks())
-        return buffer_pb2.WriteBufferResponse()
+            response = await moving.write(client, first, context)
+        return response
 
     async def ReadBuffer(self, request: buffer_pb2.ReadBufferRequest, context: Context) -> None:
         async with self._gate.call(context) as user:
             client = self._clients.find(user, request.client_id)
-            holder = self._holder(client, request.buffer_id)
-            async with contextlib.aclosing(holder.read(request.offset, request.size)) as chunks:
-                async for chunk in chunks:
-                    client.check_open()
-                    await self._patiently(context.write(wrap(buffer_pb2.ReadBufferResponse, chunk)))
+            await moving.read(client, self._holder(client, request.buffer_id), request, context)
 
     async def CopyWindow(
         self, request: buffer_pb2.CopyWindowRequest, context: Context
@@ -253,15 +238,6 @@ class Service(Oversight):
         if id.startswith(results.PREFIX) and id not in client.offered:
             return self._jobs.results.open(client.user.key, id)
         return client.offered.get(id) or client.buffer(id)
-
-    async def _patiently(self, step: Awaitable[Result]) -> Result:
-        """A call that stalls would keep its buffer from jobs, and from being freed."""
-        try:
-            async with asyncio.timeout(self._settings.stall_seconds):
-                return await step
-        except TimeoutError:
-            message = f"The client moved no data for {self._settings.stall_seconds:g} s."
-            raise Error(Reason.CANCELLED, message) from None
 
     def _named(self, name: str) -> Sequence[SharedDevice]:
         devices = [d for d in self._devices if name in ("", d.info.id, d.info.backend)]

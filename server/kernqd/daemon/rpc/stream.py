@@ -13,7 +13,13 @@ from msgspec.structs import replace
 from kernq.errors import Error, Reason
 from kernq.v1 import job_pb2, service_pb2
 from kernq.wire.chunks import is_chunk, unwrap, wrap_all
-from kernq.wire.protocol import INLINE_BYTES, LARGE_INLINE_BYTES, REVISION, SCRIPT_INLINE_BYTES
+from kernq.wire.protocol import (
+    HEARTBEAT_SECONDS,
+    INLINE_BYTES,
+    LARGE_INLINE_BYTES,
+    REVISION,
+    SCRIPT_INLINE_BYTES,
+)
 from kernqd.core.planning.request import malformed
 from kernqd.daemon import limits
 from kernqd.daemon.jobs import events
@@ -23,6 +29,7 @@ from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.registry import Jobs
 from kernqd.daemon.rpc import decode, encode
 from kernqd.daemon.rpc.admission import admit
+from kernqd.daemon.rpc.silence import TcpPeer
 from kernqd.daemon.rpc.socket_call import SocketCall
 from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.users import Users
@@ -41,6 +48,7 @@ class ClientStream:
         self._wake = asyncio.Event()
         self._socket = context if isinstance(context, SocketCall) else None
         self._over = self._lingering = self._writer_idle = False
+        self._heartbeat = self._beat_due = self._told_of_bulk = self._heard = False
         self._chunks: deque[memoryview] = deque()
         self._chunk_bytes = 0
         self._why: BaseException | None = None
@@ -49,6 +57,9 @@ class ClientStream:
         client = self._client
         client.attach(self)
         reader = asyncio.create_task(self._read(first))
+        self._heartbeat = first.hello.heartbeat
+        if (peer := self._context.peer()).startswith("ip"):
+            asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat, TcpPeer(peer))
         try:
             devices = map(encode.device, client.devices)
             welcome = service_pb2.Welcome(client_id=client.id, devices=devices, revision=REVISION)
@@ -80,6 +91,15 @@ class ClientStream:
         elif not self._lingering:
             self._lingering = True
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._stop_lingering)
+
+    def _beat(self, peer: TcpPeer) -> None:
+        if self._over:
+            return
+        if not (self._heard or self._client.may_stop):
+            peer.hang_up_if_silent()
+        self._heard, self._beat_due = False, self._heartbeat
+        self._wake.set()
+        asyncio.get_running_loop().call_later(HEARTBEAT_SECONDS, self._beat, peer)
 
     def _stop_lingering(self) -> None:
         self._lingering = False
@@ -122,6 +142,12 @@ class ClientStream:
                 del self._news[job]
         if self._news:
             self._wake.set()
+        if self._beat_due:
+            self._beat_due = self._told_of_bulk = False
+            yield b""
+        if (large or size > LARGE_INLINE_BYTES) and self._heartbeat and not self._told_of_bulk:
+            self._told_of_bulk = True
+            yield service_pb2.DaemonMessage(bulk=True).SerializeToString()
         for array in large:
             yield from wrap_all(service_pb2.DaemonMessage, array)
         if size:
@@ -134,9 +160,11 @@ class ClientStream:
             while not self._over and (message := await self._context.read()) is not grpc.aio.EOF:
                 if self._over:
                     return
+                self._heard = True
                 if not is_chunk(service_pb2.ClientMessage, message):
                     await self._act(service_pb2.ClientMessage.FromString(message))
                     continue
+                self._client.transfers.note_movement()
                 self._chunks.append(unwrap(service_pb2.ClientMessage, message))
                 self._chunk_bytes += max(len(self._chunks[-1]), _LEAST_CHUNK)
                 if self._chunk_bytes > 2 * SCRIPT_INLINE_BYTES:
@@ -149,7 +177,13 @@ class ClientStream:
     async def _act(self, message: service_pb2.ClientMessage) -> None:
         client = self._client
         submit = message.submit
-        lists = (message.release, message.drop_programs, message.drop_buffers, submit)
+        lists = (
+            message.release,
+            message.end_transfers,
+            message.drop_programs,
+            message.drop_buffers,
+            submit,
+        )
         limits.ITEMS.check(sum(map(len, (*lists, message.watch, message.moved, message.cancel))))
         for id in message.release:
             client.release(id)
@@ -171,6 +205,10 @@ class ClientStream:
         for id in message.cancel:
             if job := client.jobs.get(id):
                 job.stop(Error(Reason.CANCELLED, "The job was cancelled."))
+        for id in message.end_transfers:
+            client.transfers.end(decode.checked_id(id))
+        if message.moving:
+            client.transfers.note_movement()
         if message.goodbye:
             client.close()
 

@@ -105,7 +105,7 @@ class SharedDevice:
             if error := await asyncio.shield(self._leasing[tenant]):
                 raise Error(error.reason, error.message, **error.details)
         self._users[tenant.user.key] = tenant.user
-        self._cap_host_memory(tenant.user.key)
+        self.cap_host_memory(tenant.user.key)
         return lease
 
     def quota(self, user: User) -> int:
@@ -212,15 +212,16 @@ class SharedDevice:
     def _on_change(self, key: str) -> None:
         if user := self._users.get(key):
             user.swapped[self.info.id] = self.ledger.on_host[key]
-            self._cap_host_memory(key)
+            self.cap_host_memory(key)
 
-    def _cap_host_memory(self, user: str) -> None:
-        """What the ledger knows to be in host memory comes on top."""
+    def cap_host_memory(self, user: str) -> None:
+        """Arrays, buffers and snapshots that are in host memory come on top of `host_memory`."""
         held = self.ledger.on_host[user] + self.ledger.held[user] * self._in_host_memory
         for tenant, lease in self._leases.items():
             if tenant.user.key != user:
                 continue
-            cap = tenant.user.quotas.host_memory + (held // _CAP_STEP + 1) * _CAP_STEP
+            steps = (held + tenant.user.snapshot_bytes) // _CAP_STEP + 1
+            cap = tenant.user.quotas.host_memory + steps * _CAP_STEP
             if cap != lease.memory_cap:
                 lease.memory_cap = cap
                 lease.worker.child.set_memory_cap(cap)
