@@ -19,13 +19,14 @@ if TYPE_CHECKING:
     from kernq._local import local
     from kernq._program import Kernel, Program
     from kernq._queue import Queue
-    from kernq._records import Device, Event, JobInfo, Limits, Parameter, Report, Usage
+    from kernq._records import BufferInfo, Device, Event, JobInfo, Limits, Parameter, Report, Usage
     from kernq._steps import Copy, Fill, Launch
 
 __version__ = "0.1.0"
 
 __all__ = [
     "Buffer",
+    "BufferInfo",
     "Client",
     "Copy",
     "Device",

@@ -10,29 +10,53 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from kernq._arguments import Size, as_array, converted, shape_and_dtype
 from kernq._job import start_job
-from kernq._memory import Allocation, DeviceArray
+from kernq._memory import Allocation, DeviceArray, shape_and_type
+from kernq._records import BufferInfo
 from kernq._steps import Copy, Fill
 from kernq.errors import invalid
 from kernq.session.host import HostArray
 from kernq.session.session import Session
 from kernq.session.transfer import Span
-from kernq.v1.buffer_pb2 import CreateBufferRequest
+from kernq.v1.buffer_pb2 import CreateBufferRequest, ListBuffersRequest
 
 _NUMBERS = (list, tuple, int, float, complex)
 
 
 def zeros(session: Session, shape: Size, dtype: DTypeLike) -> Buffer:
     axes, element = shape_and_dtype(shape, dtype, "The buffer")
-    return Buffer(Allocation(session, axes, element), axes, element)
+    return Buffer(Allocation.create(session, axes, element), axes, element)
 
 
 def to_device(session: Session, array: ArrayLike) -> Buffer:
     data, _ = as_array(array, "The array")
     axes, element = shape_and_dtype(data.shape, data.dtype, "The buffer")
     request = CreateBufferRequest(uninitialized=True)
-    buffer = Buffer(Allocation(session, axes, element, request), axes, element)
+    buffer = Buffer(Allocation.create(session, axes, element, request), axes, element)
     buffer.write(data)
     return buffer
+
+
+def open_kept(session: Session, name: str) -> Buffer:
+    allocation = Allocation.open(session, _name(name))
+    assert allocation.kept
+    return Buffer(allocation, *shape_and_type(allocation.kept))
+
+
+def list_kept(session: Session) -> list[BufferInfo]:
+    def info(kept: Any) -> BufferInfo:
+        shape, dtype = shape_and_type(kept)
+        told = {name: getattr(kept, name) for name in ("name", "device", "saved", "state")}
+        return BufferInfo(
+            shape=shape, dtype=dtype, nbytes=math.prod(shape) * dtype.itemsize, **told
+        )
+
+    return list(map(info, session.call("ListBuffers", ListBuffersRequest()).buffers))
+
+
+def _name(name: object) -> str:
+    if not isinstance(name, str) or not name.isprintable():
+        raise invalid(f"{name!r} cannot be a buffer's name. Give some printable text.")
+    return name
 
 
 class Buffer(DeviceArray):
@@ -121,6 +145,11 @@ class Buffer(DeviceArray):
             raise invalid(f"A buffer of shape {self.shape} cannot be reshaped: {error}.") from None
         return Buffer(self._allocation, axes, self.dtype, self._offset)
 
+    def keep(self, name: str) -> Self:
+        """Have it outlive this client and the daemon, until `free`. `Client.buffer` finds it."""
+        self._allocation.keep(_name(name), self.shape, self.dtype)
+        return self
+
     def free(self) -> None:
         """Give the memory back, once the jobs that use it have ended. This waits for queues."""
         if self.nbytes != self._allocation.nbytes:
@@ -191,11 +220,13 @@ class Buffer(DeviceArray):
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self.nbytes == self._allocation.nbytes:
+        if self.nbytes == self._allocation.nbytes and not self._allocation.kept:
             self.free()
 
     def __repr__(self) -> str:
         where = f"on {self.device}" if self._allocation.dropper.alive else "freed"
+        if kept := self._allocation.kept:
+            where = f"{kept.name!r} {where}"
         return f"<Buffer {self.dtype}{list(self.shape)} {where}>"
 
     def _span(self, wait: bool = True) -> Span:

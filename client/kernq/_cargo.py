@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-import json
 from collections.abc import Sequence
-
-import numpy as np
 
 from kernq._arrays import PlacedArray
 from kernq._script import ArrayForm, Place
 from kernq.session.delivery import Delivery, JobArray
+from kernq.session.host import description_of
 from kernq.session.pack import Pack, room_for
 from kernq.session.session import Session
 from kernq.session.updates import Updates
@@ -51,7 +49,7 @@ def load(
             host.dtype, host.shape, array.upload, array.download, array.inline, array.on_host
         )
         if not array.inline:
-            description = json.dumps(np.lib.format.dtype_to_descr(host.dtype)) if detach else ""
+            description = description_of(host.dtype) if detach else ""
             form = form._replace(
                 tiled=array.tiled, halo=array.halo, name=array.name, description=description
             )

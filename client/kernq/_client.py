@@ -8,11 +8,11 @@ from typing import Self, TypeVar, cast
 from numpy.typing import ArrayLike, DTypeLike
 
 from kernq._arguments import Size
-from kernq._buffer import Buffer, to_device, zeros
+from kernq._buffer import Buffer, list_kept, open_kept, to_device, zeros
 from kernq._job import Job, start_job, submit_job
 from kernq._program import Program
 from kernq._queue import Queue
-from kernq._records import Device, JobInfo, Report, Usage, from_message
+from kernq._records import BufferInfo, Device, JobInfo, Report, Usage, from_message
 from kernq._sources import Folder, Source, compile_request
 from kernq._steps import Step
 from kernq._sweep import sweep
@@ -96,6 +96,14 @@ class Client:
     def to_device(self, array: ArrayLike) -> Buffer:
         return to_device(self._session, array)
 
+    def buffer(self, name: str) -> Buffer:
+        """Open one of your kept buffers. If its latest changes were lost, a warning says so."""
+        return open_kept(self._session, name)
+
+    def buffers(self) -> list[BufferInfo]:
+        """List your kept buffers, by name."""
+        return list_kept(self._session)
+
     def run(
         self, steps: Iterable[Step], *, time_limit: float | None = None, progress: bool = False
     ) -> Report:
@@ -164,7 +172,7 @@ class Client:
         return [from_message(Device, device) for device in devices if device.id in usable]
 
     def close(self) -> None:
-        """Free the buffers, and cancel the jobs that are not detached."""
+        """Free the buffers that are not kept, and cancel the jobs that are not detached."""
         self._session.close()
 
     def __enter__(self) -> Self:

@@ -69,6 +69,8 @@ def submit_job(
 ) -> Job:
     job = start_job(session, steps, time_limit, quiet=False, detach=bool(detach))
     job._await_acceptance()
+    if detach:
+        job._follower.warn()
     return job
 
 

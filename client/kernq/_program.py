@@ -141,7 +141,7 @@ class Program:
         if shape is None:
             axes = (self.variables[name] // element.itemsize,)
         request = CreateBufferRequest(program_id=self._id(), variable=name)
-        allocation = Allocation(self._session, axes, element, request, self._resource)
+        allocation = Allocation.create(self._session, axes, element, request, self._resource)
         return Buffer(allocation, axes, element)
 
     def __repr__(self) -> str:

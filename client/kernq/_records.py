@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 from kernq.errors import Error
 
 if TYPE_CHECKING:
+    import numpy as np
     from google.protobuf.message import Message
     from numpy.typing import NDArray
 
@@ -126,6 +127,21 @@ class Usage:
     swap_memory: int = 0
     result_bytes: int
     quotas: dict[str, float]
+
+
+@dataclass(frozen=True, kw_only=True)
+class BufferInfo:
+    """A kept buffer."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    nbytes: int
+    device: str
+    saved: float
+    """When it was last written to the daemon's disk, in seconds since the Unix epoch."""
+    state: Literal["saved", "changed", "behind"]
+    """It is "behind" if changes were lost before they were saved."""
 
 
 def from_message(kind: type[Record], message: Message) -> Record:

@@ -132,7 +132,9 @@ class Quotas:
         size, "4GiB", "The most host memory for each of a user's workers, besides its arrays."
     )
     cache_space: int = _quota(size, "512MiB", "A user's most in the JIT cache.")
-    result_space: int = _quota(size, "16GiB", "The most disk for a user's detached jobs' results.")
+    result_space: int = _quota(
+        size, "16GiB", "The most disk for a user's detached jobs, checkpoints and kept buffers."
+    )
     request_rate: float = _quota(positive, 20000, "The most calls and jobs a second from a user.")
 
 
@@ -206,8 +208,11 @@ class Settings(Quotas):
         positive, 60, "How long a job waits for a client, or a worker, that moves none of its data."
     )
     result_seconds: float = _live(positive, 604800, "How long a detached job's results are kept.")
+    checkpoint_seconds: float = _live(
+        positive, 300, "Device time between checkpoints of a detached job."
+    )
     history_days: float = _live(positive, 90, "How long jobs stay in the history.")
-    drain_seconds: float = _live(seconds, 30, "How long running jobs may go on after SIGTERM.")
+    drain_seconds: float = _live(seconds, 30, "How long attached jobs may go on after SIGTERM.")
 
     def quotas(self, overrides: Mapping[str, object]) -> Quotas:
         own = {quota.name: getattr(self, quota.name) for quota in fields(Quotas)}

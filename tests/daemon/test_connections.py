@@ -42,7 +42,8 @@ def test_a_job_whose_answer_was_lost_is_not_run_again(daemon, relay):
     assert counter.read() == 1
 
 
-def test_a_long_outage_ends_all_but_detached_jobs(daemon, relay):
+def test_a_long_outage_ends_all_but_detached_jobs(daemon, relay, monkeypatch):
+    monkeypatch.setattr("kernq.session.link._OUTAGE_SECONDS", 0.5)
     gpu = daemon.connect(relay.address)
     add, buffer = portable.compile(gpu)["add"], gpu.zeros(1, np.int32)
     attached, detached = portable.long_job(gpu), portable.long_job(gpu, detach=True)

@@ -75,6 +75,16 @@ class Daemon:
         self.tcp = self.ready["listen"][-1]
         return self
 
+    def restart(self, number=signal.SIGTERM):
+        """End it with this signal and start it again. Its clients stay open."""
+        self.end(number)
+        return self.start()
+
+    def end(self, number=signal.SIGTERM):
+        self.signal(number)
+        assert self.wait() == (0 if number == signal.SIGTERM else -number), self.log()[-3000:]
+        assert "Traceback" not in self.log(), self.log().replace("\\n", "\n")[-3000:]
+
     def reload(self, **settings):
         """Change some settings, as an admin would."""
         before = len(self.events("reloaded", "not reloaded"))

@@ -12,7 +12,7 @@ from typing import Annotated, Any
 import typer
 
 from kernq import __version__
-from kernq.cli import check, demo, execute, jobs, login, run, status, top
+from kernq.cli import buffers, check, demo, execute, jobs, login, run, status, top
 from kernq.cli.failures import INTERRUPTED, exit_code, show_error
 from kernq.errors import DoubtfulResultWarning, Error, Reason, invalid
 
@@ -86,5 +86,5 @@ _add("Kernels", check.check)
 app.command("exec", rich_help_panel="Kernels", context_settings={"allow_interspersed_args": False})(
     execute.execute
 )
-_add("Jobs", jobs.jobs, jobs.wait, jobs.cancel, jobs.delete)
+_add("Jobs", jobs.jobs, jobs.wait, jobs.cancel, jobs.delete, buffers.buffers)
 _add("Daemon", status.devices, top.top, status.usage, login.login, login.logout)

@@ -62,7 +62,7 @@ class Mirror:
 class Block:
     def __init__(self, session: Session, size: int, pool: object) -> None:
         request = CreateBufferRequest(addressed=True)
-        self.buffer = DaemonBuffer(session, (size,), _BYTE, request)
+        self.buffer = DaemonBuffer.create(session, (size,), _BYTE, request)
         self.pool, self.size = pool, size
         self.start = 0  # of the part that is given out
         self.address = 0  # of that part, if it is reserved in the program

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import threading
 from collections import deque
 from collections.abc import Container, Iterable, Mapping, Sequence
@@ -13,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernq.errors import Error, Reason, invalid
-from kernq.session.host import Data, HostArray, copy_bytes
+from kernq.session.host import Data, HostArray, copy_bytes, described_dtype
 from kernq.session.pack import Pack
 from kernq.session.transfer import Mover, Span
 from kernq.session.updates import Updates
@@ -21,7 +20,7 @@ from kernq.session.windows import Window
 from kernq.v1 import job_pb2
 from kernq.v1.service_pb2 import ClientMessage
 from kernq.wire.chunks import take_array, wrap_all
-from kernq.wire.protocol import LARGE_INLINE_BYTES, LAYOUT_KINDS, inline_offsets
+from kernq.wire.protocol import LARGE_INLINE_BYTES, inline_offsets
 
 _LOST_UPDATE = (
     "An update was lost: this job wrote '{}' back over what another job had changed in that array "
@@ -151,7 +150,12 @@ class Delivery:
                 host = self._arrays[part.array].host
                 assert isinstance(host, HostArray)
             else:
-                host = HostArray(np.empty(tuple(array.layout.shape), _dtype(array)), array.name)
+                host = HostArray(
+                    np.empty(
+                        tuple(array.layout.shape), described_dtype(array.layout, array.description)
+                    ),
+                    array.name,
+                )
                 self._mover.read(self._span(client_id, part), host.put, settled=True)
             results[_free_name(array.name, part.array, results)] = host.array
         return results
@@ -232,16 +236,3 @@ def _rows(array: JobArray, spans: list[tuple[int, int]]) -> list[list[int]]:
         else:
             ranges.append([start, stop])
     return ranges
-
-
-def _dtype(array: job_pb2.Array) -> np.dtype[Any]:
-    def tuples(descr: Any) -> Any:
-        if isinstance(descr, str):
-            return descr
-        return [(name, tuples(inner), *map(tuple, shape)) for name, inner, *shape in descr]
-
-    try:
-        return np.lib.format.descr_to_dtype(tuples(json.loads(array.description)))
-    except (ValueError, TypeError):  # Another kind of client wrote it.
-        letter = next(key for key, kind in LAYOUT_KINDS.items() if kind == array.layout.kind)
-        return np.dtype(f"<{letter}{array.layout.item_size}")

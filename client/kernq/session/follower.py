@@ -63,7 +63,8 @@ class JobFollower:
         self._link = link
         self._waiters: dict[threading.Lock, Callable[[], object]] = {}
         self._doubts: dict[str, bool] = {}  # each with whether the caller has been warned
-        self._sequence = 0
+        self._printed: list[str] = []
+        self._sequence = self._printed_length = self._told_length = 0
         self._fraction = 0.0
         self._moved: list[int] = []
         self._cancelled = self._last_seen = False
@@ -108,7 +109,7 @@ class JobFollower:
         for doubt, warned in self._doubts.copy().items():
             if not warned:
                 self._doubts[doubt] = True
-                warnings.warn(doubt, DoubtfulResultWarning, stacklevel=_callers_level())
+                warn_of_doubt(doubt)
 
     def warn_of_failure(self) -> None:
         """Tell of a queue's failure that no `read` or `wait` has raised."""
@@ -172,7 +173,8 @@ class JobFollower:
                 self._add(Event("progress", self._fraction, event.progress.note))
             case "warning":
                 self._add(Event("warning", self._fraction, event.warning.text))
-            case "queued":
+            case "queued" if not self.accepted:
+                self._doubt(filter(None, [event.queued.warning]))
                 self.accepted = True
                 self._add(Event("queued", text=event.queued.device))
             case "waiting":
@@ -180,10 +182,14 @@ class JobFollower:
             case "started":
                 self._add(_STARTED)
             case "output":
-                self._add(Event("output", self._fraction, event.output.text))
+                self._on_output(event.output)
             case "upload" | "download" if self.own:
                 self.uploading |= kind == "upload"
                 self._aside(self._move, event)
+
+    @property
+    def outlasts_client(self) -> bool:
+        return self.detached and (self.accepted or self.uploaded or not self.own)
 
     def on_lost(self, error: Error) -> None:
         if self.detached and self.accepted:
@@ -203,7 +209,7 @@ class JobFollower:
             moved=[Moved(job_id=self.id, sequence=number) for number in self._moved[-8:]],
             cancel=[self.id] * self._cancelled,
         )
-        if same_client or (self.detached and (self.accepted or self.uploaded or not self.own)):
+        if same_client or self.outlasts_client:
             return [*unheard, Missed(math.inf, last)]
         return None
 
@@ -215,6 +221,16 @@ class JobFollower:
             self._aside(self._finish, finished)
         else:
             self._guarded(self._finish, finished)
+
+    def _on_output(self, output: job_pb2.JobEvent.Output) -> None:
+        """A job that has gone back prints some things again. They are not told twice."""
+        if output.replaces:
+            self._printed, self._printed_length = [], 0
+        self._printed.append(output.text)
+        self._printed_length += len(output.text)
+        if (fresh := self._printed_length - self._told_length) > 0:
+            self._told_length = self._printed_length
+            self._add(Event("output", self._fraction, output.text[-fresh:]))
 
     def _move(self, event: job_pb2.JobEvent) -> None:
         delivery = self.batches[0].delivery
@@ -275,7 +291,7 @@ class JobFollower:
                 bell.release()
 
     def _output(self) -> str:
-        return "".join([event.text for event in self.events if event.kind == "output"])
+        return "".join(self._printed)
 
     def _add(self, event: Event) -> None:
         with self.lock:
@@ -311,6 +327,10 @@ class JobFollower:
 def _has_rung(bell: threading.Lock) -> bool:
     select.select((), (), (), 0)  # It lets the link's thread run.
     return bell.acquire(blocking=False)
+
+
+def warn_of_doubt(doubt: str) -> None:
+    warnings.warn(doubt, DoubtfulResultWarning, stacklevel=_callers_level())
 
 
 def _callers_level() -> int:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import json
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -38,6 +39,24 @@ def describe(into: Layout, dtype: np.dtype[Any], shape: tuple[int, ...]) -> None
     into.shape.extend(shape)
     if dtype.names:
         into.MergeFromString(encoded_fields(dtype))
+
+
+def description_of(dtype: np.dtype[Any]) -> str:
+    """Return the text that the daemon keeps with stored data, for `described_dtype`."""
+    return json.dumps(np.lib.format.dtype_to_descr(dtype))
+
+
+def described_dtype(layout: Layout, description: str) -> np.dtype[Any]:
+    def tuples(descr: Any) -> Any:
+        if isinstance(descr, str):
+            return descr
+        return [(name, tuples(inner), *map(tuple, shape)) for name, inner, *shape in descr]
+
+    try:
+        return np.lib.format.descr_to_dtype(tuples(json.loads(description)))
+    except (ValueError, TypeError):  # Another kind of client wrote it.
+        letter = next(key for key, kind in LAYOUT_KINDS.items() if kind == layout.kind)
+        return np.dtype(f"<{letter}{layout.item_size}")
 
 
 class HostArray:

@@ -30,6 +30,9 @@ Result = TypeVar("Result")
 _HELLO_SECONDS = 20.0
 _RETRY_SECONDS = 0.05
 _TIDY_SECONDS = 0.05
+# How long those who wait for detached jobs wait for a daemon that has vanished, or has stopped.
+_OUTAGE_SECONDS, _RESTART_SECONDS = 60.0, 600.0
+_REATTACH_SECONDS = 0.25
 _FORKED = (
     "This process was forked while a kernq client was open, and gRPC does not survive that.\n"
     "Start child processes with multiprocessing.get_context('spawn'), and connect in each."
@@ -64,6 +67,9 @@ class Missed(NamedTuple):
 class Follower(Protocol):
     """A job, as the link sees it."""
 
+    @property
+    def outlasts_client(self) -> bool: ...
+
     def on_event(self, event: job_pb2.JobEvent, chunks: deque[memoryview]) -> None: ...
 
     def on_lost(self, error: Error) -> None: ...
@@ -91,6 +97,7 @@ class Link:
         self._stream: Stream
         self._reader: threading.Thread | None = None
         self._loss: Error | None = None
+        self._back_by = 0.0
         # Finalisers add to this, so it must need no lock.
         self._discarded: deque[tuple[str, str]] = deque()
         self._recently_discarded: deque[tuple[str, str]] = deque(maxlen=4096)
@@ -279,8 +286,11 @@ class Link:
             self._stream.close()
             if self.closed:
                 return
+            if verdict and verdict.reason is Reason.UNAVAILABLE:
+                self._back_by = time.monotonic() + _RESTART_SECONDS
             if verdict := verdict or self._resume():
-                self._lose(verdict)
+                self._lose(verdict, but_detached=verdict.reason is Reason.UNAVAILABLE)
+                self._reattach()
                 return
 
     def _deliver(self, stream: Stream) -> NoReturn:
@@ -329,10 +339,30 @@ class Link:
             time.sleep(_RETRY_SECONDS)
         return self._loss
 
-    def _lose(self, why: Error) -> None:
+    def _reattach(self) -> None:
+        """Start afresh once the daemon is back, if any detached job is still being followed."""
+        deadline, why = max(time.monotonic() + _OUTAGE_SECONDS, self._back_by), self.loss()
+        while self._followers and not (self.closed or self.client_id):
+            if why.reason is not Reason.UNAVAILABLE or time.monotonic() > deadline:
+                with self._opening:
+                    if not self.client_id:
+                        self._lose(why)
+                return
+            time.sleep(_REATTACH_SECONDS)
+            try:
+                self.ensure_open()
+            except Error as error:
+                why = why if error.reason is Reason.UNAVAILABLE else error
+            except ValueError:  # gRPC's word for a closed channel
+                return
+
+    def _lose(self, why: Error, but_detached: bool = False) -> None:
         with self._lock:
             self._loss, self.client_id = why, ""
             followers, self._followers = self._followers, {}
+            for id, follower in list(followers.items()):
+                if but_detached and follower.outlasts_client:
+                    self._followers[id] = followers.pop(id)
             self._stream.close()
         for follower in followers.values():
             follower.on_lost(self.loss())

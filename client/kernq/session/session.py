@@ -42,6 +42,8 @@ class Session:
         self.mover = Mover(self.link, shared_memory)
         self.sender = Sender()
         self.updates: dict[Updates, Extent] = {}
+        self.kept: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        """The allocation of each kept buffer that is open, so that its uses have one order."""
         self.close = weakref.finalize(self, _close, self.link, self.sender, on_close)
         self.address, self.device, self.key = target.address, device, os.urandom(8)
         sessions[self.key] = self

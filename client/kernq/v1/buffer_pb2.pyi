@@ -345,3 +345,126 @@ class FreeBufferResponse(google.protobuf.message.Message):
     ) -> None: ...
 
 Global___FreeBufferResponse: typing_extensions.TypeAlias = FreeBufferResponse
+
+@typing.final
+class KeepBufferRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_ID_FIELD_NUMBER: builtins.int
+    BUFFER_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    client_id: builtins.str
+    buffer_id: builtins.str
+    name: builtins.str
+    """1 to 128 printable characters, and unique among the user's kept buffers."""
+    description: builtins.str
+    """Kept for the client's own use, as `Array.description` is."""
+    @property
+    def layout(self) -> Global___Layout:
+        """What it holds. It must be of the buffer's size."""
+
+    def __init__(
+        self,
+        *,
+        client_id: builtins.str = ...,
+        buffer_id: builtins.str = ...,
+        name: builtins.str = ...,
+        layout: Global___Layout | None = ...,
+        description: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "description", b"description", "layout", b"layout", "name", b"name"]) -> None: ...
+
+Global___KeepBufferRequest: typing_extensions.TypeAlias = KeepBufferRequest
+
+@typing.final
+class OpenBufferRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    CLIENT_ID_FIELD_NUMBER: builtins.int
+    BUFFER_ID_FIELD_NUMBER: builtins.int
+    NAME_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    client_id: builtins.str
+    buffer_id: builtins.str
+    """The id that it is to have in this client. Name it in a `Region` that has a layout."""
+    name: builtins.str
+    key: builtins.str
+    """If this is set, a later buffer of the same name will not do."""
+    def __init__(
+        self,
+        *,
+        client_id: builtins.str = ...,
+        buffer_id: builtins.str = ...,
+        name: builtins.str = ...,
+        key: builtins.str = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffer_id", b"buffer_id", "client_id", b"client_id", "key", b"key", "name", b"name"]) -> None: ...
+
+Global___OpenBufferRequest: typing_extensions.TypeAlias = OpenBufferRequest
+
+@typing.final
+class KeptBuffer(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    NAME_FIELD_NUMBER: builtins.int
+    KEY_FIELD_NUMBER: builtins.int
+    LAYOUT_FIELD_NUMBER: builtins.int
+    DESCRIPTION_FIELD_NUMBER: builtins.int
+    DEVICE_FIELD_NUMBER: builtins.int
+    SAVED_FIELD_NUMBER: builtins.int
+    STATE_FIELD_NUMBER: builtins.int
+    name: builtins.str
+    key: builtins.str
+    """Tells it from every other buffer that has had its name."""
+    description: builtins.str
+    device: builtins.str
+    saved: builtins.float
+    """When its contents were last written to the daemon's disk, in seconds since the Unix epoch."""
+    state: builtins.str
+    """"saved"; "changed" since then; or "behind": such changes were lost, and it holds what was saved."""
+    @property
+    def layout(self) -> Global___Layout: ...
+    def __init__(
+        self,
+        *,
+        name: builtins.str = ...,
+        key: builtins.str = ...,
+        layout: Global___Layout | None = ...,
+        description: builtins.str = ...,
+        device: builtins.str = ...,
+        saved: builtins.float = ...,
+        state: builtins.str = ...,
+    ) -> None: ...
+    def HasField(self, field_name: typing.Literal["layout", b"layout"]) -> builtins.bool: ...
+    def ClearField(self, field_name: typing.Literal["description", b"description", "device", b"device", "key", b"key", "layout", b"layout", "name", b"name", "saved", b"saved", "state", b"state"]) -> None: ...
+
+Global___KeptBuffer: typing_extensions.TypeAlias = KeptBuffer
+
+@typing.final
+class ListBuffersRequest(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    def __init__(
+        self,
+    ) -> None: ...
+
+Global___ListBuffersRequest: typing_extensions.TypeAlias = ListBuffersRequest
+
+@typing.final
+class ListBuffersResponse(google.protobuf.message.Message):
+    DESCRIPTOR: google.protobuf.descriptor.Descriptor
+
+    BUFFERS_FIELD_NUMBER: builtins.int
+    @property
+    def buffers(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___KeptBuffer]: ...
+    def __init__(
+        self,
+        *,
+        buffers: collections.abc.Iterable[Global___KeptBuffer] | None = ...,
+    ) -> None: ...
+    def ClearField(self, field_name: typing.Literal["buffers", b"buffers"]) -> None: ...
+
+Global___ListBuffersResponse: typing_extensions.TypeAlias = ListBuffersResponse

@@ -553,13 +553,17 @@ class JobEvent(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         DEVICE_FIELD_NUMBER: builtins.int
+        WARNING_FIELD_NUMBER: builtins.int
         device: builtins.str
+        warning: builtins.str
+        """One of the report's warnings, for a client that will not stay to read that."""
         def __init__(
             self,
             *,
             device: builtins.str = ...,
+            warning: builtins.str = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["device", b"device"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["device", b"device", "warning", b"warning"]) -> None: ...
 
     @typing.final
     class Waiting(google.protobuf.message.Message):
@@ -635,13 +639,17 @@ class JobEvent(google.protobuf.message.Message):
         DESCRIPTOR: google.protobuf.descriptor.Descriptor
 
         TEXT_FIELD_NUMBER: builtins.int
+        REPLACES_FIELD_NUMBER: builtins.int
         text: builtins.str
+        replaces: builtins.bool
+        """A detached job has gone back to a checkpoint, and this is all that it had printed by then."""
         def __init__(
             self,
             *,
             text: builtins.str = ...,
+            replaces: builtins.bool = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["text", b"text"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["replaces", b"replaces", "text", b"text"]) -> None: ...
 
     @typing.final
     class Done(google.protobuf.message.Message):

@@ -93,6 +93,21 @@ class KernqStub(object):
                 request_serializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.SerializeToString,
                 response_deserializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.FromString,
                 _registered_method=True)
+        self.KeepBuffer = channel.unary_unary(
+                '/kernq.v1.Kernq/KeepBuffer',
+                request_serializer=kernq_dot_v1_dot_buffer__pb2.KeepBufferRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_buffer__pb2.KeptBuffer.FromString,
+                _registered_method=True)
+        self.OpenBuffer = channel.unary_unary(
+                '/kernq.v1.Kernq/OpenBuffer',
+                request_serializer=kernq_dot_v1_dot_buffer__pb2.OpenBufferRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_buffer__pb2.KeptBuffer.FromString,
+                _registered_method=True)
+        self.ListBuffers = channel.unary_unary(
+                '/kernq.v1.Kernq/ListBuffers',
+                request_serializer=kernq_dot_v1_dot_buffer__pb2.ListBuffersRequest.SerializeToString,
+                response_deserializer=kernq_dot_v1_dot_buffer__pb2.ListBuffersResponse.FromString,
+                _registered_method=True)
         self.ListJobs = channel.unary_unary(
                 '/kernq.v1.Kernq/ListJobs',
                 request_serializer=kernq_dot_v1_dot_status__pb2.ListJobsRequest.SerializeToString,
@@ -197,6 +212,26 @@ class KernqServicer(object):
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def KeepBuffer(self, request, context):
+        """Gives a buffer to the user. It then outlives clients and daemons, until FreeBuffer: dropping it
+        only closes it. Fails with INVALID_ARGUMENT for a name in use, or MEMORY_LIMIT for result_space.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenBuffer(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ListBuffers(self, request, context):
+        """Missing associated documentation comment in .proto file."""
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def ListJobs(self, request, context):
         """These two fail with UNAUTHENTICATED if anyone but an admin asks for all users.
         """
@@ -276,6 +311,21 @@ def add_KernqServicer_to_server(servicer, server):
                     servicer.FreeBuffer,
                     request_deserializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.FromString,
                     response_serializer=kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.SerializeToString,
+            ),
+            'KeepBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.KeepBuffer,
+                    request_deserializer=kernq_dot_v1_dot_buffer__pb2.KeepBufferRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_buffer__pb2.KeptBuffer.SerializeToString,
+            ),
+            'OpenBuffer': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenBuffer,
+                    request_deserializer=kernq_dot_v1_dot_buffer__pb2.OpenBufferRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_buffer__pb2.KeptBuffer.SerializeToString,
+            ),
+            'ListBuffers': grpc.unary_unary_rpc_method_handler(
+                    servicer.ListBuffers,
+                    request_deserializer=kernq_dot_v1_dot_buffer__pb2.ListBuffersRequest.FromString,
+                    response_serializer=kernq_dot_v1_dot_buffer__pb2.ListBuffersResponse.SerializeToString,
             ),
             'ListJobs': grpc.unary_unary_rpc_method_handler(
                     servicer.ListJobs,
@@ -573,6 +623,87 @@ class Kernq(object):
             '/kernq.v1.Kernq/FreeBuffer',
             kernq_dot_v1_dot_buffer__pb2.FreeBufferRequest.SerializeToString,
             kernq_dot_v1_dot_buffer__pb2.FreeBufferResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def KeepBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/KeepBuffer',
+            kernq_dot_v1_dot_buffer__pb2.KeepBufferRequest.SerializeToString,
+            kernq_dot_v1_dot_buffer__pb2.KeptBuffer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenBuffer(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/OpenBuffer',
+            kernq_dot_v1_dot_buffer__pb2.OpenBufferRequest.SerializeToString,
+            kernq_dot_v1_dot_buffer__pb2.KeptBuffer.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ListBuffers(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kernq.v1.Kernq/ListBuffers',
+            kernq_dot_v1_dot_buffer__pb2.ListBuffersRequest.SerializeToString,
+            kernq_dot_v1_dot_buffer__pb2.ListBuffersResponse.FromString,
             options,
             channel_credentials,
             insecure,

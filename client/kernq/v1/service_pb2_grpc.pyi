@@ -189,6 +189,54 @@ _KernqFreeBufferType = typing_extensions.TypeVar(
     ],
 )
 
+_KernqKeepBufferType = typing_extensions.TypeVar(
+    '_KernqKeepBufferType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.KeepBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.KeepBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.KeepBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+)
+
+_KernqOpenBufferType = typing_extensions.TypeVar(
+    '_KernqOpenBufferType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.OpenBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.OpenBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.OpenBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+)
+
+_KernqListBuffersType = typing_extensions.TypeVar(
+    '_KernqListBuffersType',
+    grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.ListBuffersRequest,
+        kernq.v1.buffer_pb2.ListBuffersResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.ListBuffersRequest,
+        kernq.v1.buffer_pb2.ListBuffersResponse,
+    ],
+    default=grpc.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.ListBuffersRequest,
+        kernq.v1.buffer_pb2.ListBuffersResponse,
+    ],
+)
+
 _KernqListJobsType = typing_extensions.TypeVar(
     '_KernqListJobsType',
     grpc.UnaryUnaryMultiCallable[
@@ -253,7 +301,7 @@ _KernqDeleteResultType = typing_extensions.TypeVar(
     ],
 )
 
-class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqCompileType, _KernqDescribeKernelType, _KernqCreateBufferType, _KernqWriteBufferType, _KernqReadBufferType, _KernqCopyWindowType, _KernqCopyWindowsType, _KernqFreeBufferType, _KernqListJobsType, _KernqGetUsageType, _KernqCancelJobType, _KernqDeleteResultType]):
+class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqCompileType, _KernqDescribeKernelType, _KernqCreateBufferType, _KernqWriteBufferType, _KernqReadBufferType, _KernqCopyWindowType, _KernqCopyWindowsType, _KernqFreeBufferType, _KernqKeepBufferType, _KernqOpenBufferType, _KernqListBuffersType, _KernqListJobsType, _KernqGetUsageType, _KernqCancelJobType, _KernqDeleteResultType]):
     """Runs compute kernels on shared devices.
 
     Each call carries the metadata "authorization: Bearer TOKEN". Failures are named by
@@ -302,6 +350,18 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
         grpc.UnaryUnaryMultiCallable[
             kernq.v1.buffer_pb2.FreeBufferRequest,
             kernq.v1.buffer_pb2.FreeBufferResponse,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.KeepBufferRequest,
+            kernq.v1.buffer_pb2.KeptBuffer,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.OpenBufferRequest,
+            kernq.v1.buffer_pb2.KeptBuffer,
+        ],
+        grpc.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.ListBuffersRequest,
+            kernq.v1.buffer_pb2.ListBuffersResponse,
         ],
         grpc.UnaryUnaryMultiCallable[
             kernq.v1.status_pb2.ListJobsRequest,
@@ -364,6 +424,18 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
             kernq.v1.buffer_pb2.FreeBufferResponse,
         ],
         grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.KeepBufferRequest,
+            kernq.v1.buffer_pb2.KeptBuffer,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.OpenBufferRequest,
+            kernq.v1.buffer_pb2.KeptBuffer,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
+            kernq.v1.buffer_pb2.ListBuffersRequest,
+            kernq.v1.buffer_pb2.ListBuffersResponse,
+        ],
+        grpc.aio.UnaryUnaryMultiCallable[
             kernq.v1.status_pb2.ListJobsRequest,
             kernq.v1.status_pb2.ListJobsResponse,
         ],
@@ -419,6 +491,15 @@ class KernqStub(typing.Generic[_KernqListDevicesType, _KernqConnectType, _KernqC
     FreeBuffer: _KernqFreeBufferType
     """Jobs that use the buffer keep it until they end. Freeing an unknown buffer does nothing."""
 
+    KeepBuffer: _KernqKeepBufferType
+    """Gives a buffer to the user. It then outlives clients and daemons, until FreeBuffer: dropping it
+    only closes it. Fails with INVALID_ARGUMENT for a name in use, or MEMORY_LIMIT for result_space.
+    """
+
+    OpenBuffer: _KernqOpenBufferType
+
+    ListBuffers: _KernqListBuffersType
+
     ListJobs: _KernqListJobsType
     """These two fail with UNAUTHENTICATED if anyone but an admin asks for all users."""
 
@@ -470,6 +551,18 @@ KernqAsyncStub: typing_extensions.TypeAlias = KernqStub[
     grpc.aio.UnaryUnaryMultiCallable[
         kernq.v1.buffer_pb2.FreeBufferRequest,
         kernq.v1.buffer_pb2.FreeBufferResponse,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.KeepBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.OpenBufferRequest,
+        kernq.v1.buffer_pb2.KeptBuffer,
+    ],
+    grpc.aio.UnaryUnaryMultiCallable[
+        kernq.v1.buffer_pb2.ListBuffersRequest,
+        kernq.v1.buffer_pb2.ListBuffersResponse,
     ],
     grpc.aio.UnaryUnaryMultiCallable[
         kernq.v1.status_pb2.ListJobsRequest,
@@ -584,6 +677,30 @@ class KernqServicer(metaclass=abc.ABCMeta):
         context: _ServicerContext,
     ) -> typing.Union[kernq.v1.buffer_pb2.FreeBufferResponse, collections.abc.Awaitable[kernq.v1.buffer_pb2.FreeBufferResponse]]:
         """Jobs that use the buffer keep it until they end. Freeing an unknown buffer does nothing."""
+
+    @abc.abstractmethod
+    def KeepBuffer(
+        self,
+        request: kernq.v1.buffer_pb2.KeepBufferRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.buffer_pb2.KeptBuffer, collections.abc.Awaitable[kernq.v1.buffer_pb2.KeptBuffer]]:
+        """Gives a buffer to the user. It then outlives clients and daemons, until FreeBuffer: dropping it
+        only closes it. Fails with INVALID_ARGUMENT for a name in use, or MEMORY_LIMIT for result_space.
+        """
+
+    @abc.abstractmethod
+    def OpenBuffer(
+        self,
+        request: kernq.v1.buffer_pb2.OpenBufferRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.buffer_pb2.KeptBuffer, collections.abc.Awaitable[kernq.v1.buffer_pb2.KeptBuffer]]: ...
+
+    @abc.abstractmethod
+    def ListBuffers(
+        self,
+        request: kernq.v1.buffer_pb2.ListBuffersRequest,
+        context: _ServicerContext,
+    ) -> typing.Union[kernq.v1.buffer_pb2.ListBuffersResponse, collections.abc.Awaitable[kernq.v1.buffer_pb2.ListBuffersResponse]]: ...
 
     @abc.abstractmethod
     def ListJobs(

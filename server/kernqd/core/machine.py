@@ -26,10 +26,16 @@ class State(Enum):
     STAGING = auto()
     WAITING = auto()  # for a turn
     RUNNING = auto()
+    SAVING = auto()  # Its run is paused while a checkpoint is taken.
     STORING = auto()  # A batch has done all its work, and its results are on their way.
+    SUSPENDED = auto()  # It waits for the next daemon.
     ENDED = auto()
 
     __hash__ = object.__hash__  # Enum's own is written in Python, and this is a hot key.
+
+
+_WITH_TICKET = (State.WAITING, State.RUNNING)
+_UNSTARTED = (State.STAGING, State.WAITING)
 
 
 class Submitted(Struct):
@@ -71,7 +77,17 @@ class Stored(Struct):
 
 
 class Unharmed(Struct):
-    """The worker died before the batch had put anything there."""
+    """What the batch had in its worker is gone, and it can be staged again all the same."""
+
+
+class Save(Struct):
+    """A checkpoint is wanted."""
+
+    last: bool = False  # The daemon is stopping.
+
+
+class Saved(Struct):
+    """The run may go on."""
 
 
 class Failed(Struct):
@@ -96,6 +112,8 @@ Event = (
     | Finished
     | Stored
     | Unharmed
+    | Save
+    | Saved
     | Failed
     | Stop
 )
@@ -110,6 +128,8 @@ class Action(Enum):
     KILL = auto()  # the worker, for the watchdog
     LEAVE_TURN = auto()  # or the wait for one
     DROP = auto()  # Have the worker forget the run.
+    SAVE = auto()  # the paused run
+    SUSPEND = auto()
     PROCEED = auto()  # to the batch's next run, or to its results
     ACKNOWLEDGE = auto()  # a batch that is not the last
     SUCCEED = auto()
@@ -133,6 +153,7 @@ class JobMachine:
         self._out_of_time = out_of_time
         self._batches = 0
         self._closed = self._final = self._in_worker = self._abandoned = self._killed = False
+        self._saving = self._suspending = False
         self._beats_left: int | None = None  # None until the worker is asked to end this turn
         self._heard = 0.0
 
@@ -189,14 +210,37 @@ class JobMachine:
     def _paused(self, event: Paused) -> Actions:
         if self.error:
             return self._fail(self.error)
+        self.state = State.SAVING if self._saving else State.WAITING
+        return (Action.LEAVE_TURN, Action.SAVE if self._saving else Action.REQUEST_TURN)
+
+    def _save(self, event: Save) -> Actions:
+        self._suspending |= event.last
+        if self.state is State.RUNNING:
+            self._saving = True
+            return self._pause()
+        if self.state is State.WAITING and self._in_worker:
+            self.state = State.SAVING
+            return (Action.LEAVE_TURN, Action.SAVE)
+        return self._suspend() if event.last and self.state in _UNSTARTED else ()
+
+    def _saved(self, event: Saved) -> Actions:
+        self._saving = False
+        if self._suspending:
+            return self._suspend()
         self.state = State.WAITING
-        return (Action.LEAVE_TURN, Action.REQUEST_TURN)
+        return (Action.REQUEST_TURN,)
+
+    def _suspend(self) -> Actions:
+        has_ticket, self.state = self.state in _WITH_TICKET, State.SUSPENDED
+        return (Action.LEAVE_TURN,) * has_ticket + (Action.SUSPEND,)
 
     def _finished(self, event: Finished) -> Actions:
         """A stop that came too late is no failure: whoever tried again would do the work twice."""
         self._in_worker = False
         if self.error and (self._abandoned or not self._final):
             return self._fail(self.error)
+        if self._suspending and not self._final:
+            return self._suspend()
         self.state = State.STORING if self._final else State.STAGING
         return (Action.LEAVE_TURN, Action.PROCEED)
 
@@ -211,9 +255,11 @@ class JobMachine:
         return (Action.ACKNOWLEDGE, Action.STAGE) if self._batches else (Action.ACKNOWLEDGE,)
 
     def _unharmed(self, event: Unharmed) -> Actions:
-        self._in_worker = False
+        self._in_worker = self._saving = self._killed = False
         if self.error:
             return self._fail(self.error)
+        if self._suspending:
+            return self._suspend()
         held, self.state = self.state is State.RUNNING, State.STAGING
         return (Action.LEAVE_TURN, Action.STAGE) if held else (Action.STAGE,)
 
@@ -239,7 +285,7 @@ class JobMachine:
 
     def _fail(self, error: Error) -> Actions:
         """The one way to end without success."""
-        has_ticket = self.state in (State.WAITING, State.RUNNING)
+        has_ticket = self.state in _WITH_TICKET
         self.state, self.error = State.ENDED, error
         return (Action.DROP,) * self._in_worker + (Action.LEAVE_TURN,) * has_ticket + (Action.FAIL,)
 
@@ -253,9 +299,11 @@ _TRANSITIONS: dict[tuple[State, type], Callable[[JobMachine, Any], Actions]] = {
     (State.STAGING, Unharmed): JobMachine._unharmed,
     (State.STAGING, Failed): JobMachine._failed,
     (State.STAGING, Stop): JobMachine._stop_now,
+    (State.STAGING, Save): JobMachine._save,
     (State.WAITING, Submitted): JobMachine._submitted,
     (State.WAITING, Granted): JobMachine._granted,
     (State.WAITING, Stop): JobMachine._stop_now,
+    (State.WAITING, Save): JobMachine._save,
     (State.RUNNING, Submitted): JobMachine._submitted,
     (State.RUNNING, Recalled): JobMachine._pause,
     (State.RUNNING, Beat): JobMachine._beat,
@@ -265,8 +313,18 @@ _TRANSITIONS: dict[tuple[State, type], Callable[[JobMachine, Any], Actions]] = {
     (State.RUNNING, Unharmed): JobMachine._unharmed,
     (State.RUNNING, Failed): JobMachine._failed,
     (State.RUNNING, Stop): JobMachine._stop_soon,
+    (State.RUNNING, Save): JobMachine._save,
+    (State.SAVING, Submitted): JobMachine._submitted,
+    (State.SAVING, Save): JobMachine._save,
+    (State.SAVING, Saved): JobMachine._saved,
+    (State.SAVING, Unharmed): JobMachine._unharmed,
+    (State.SAVING, Failed): JobMachine._failed,
+    (State.SAVING, Stop): JobMachine._stop_now,
     (State.STORING, Submitted): JobMachine._submitted,
     (State.STORING, Stored): JobMachine._stored,
     (State.STORING, Failed): JobMachine._failed,
     (State.STORING, Stop): JobMachine._stop_soon,
+    (State.STORING, Save): JobMachine._save,
+    (State.STORING, Unharmed): JobMachine._unharmed,
+    (State.SUSPENDED, Stop): JobMachine._stop_now,
 }

@@ -38,6 +38,7 @@ PROGRAMS = Limit(4096, "programs in a client", "Let go of those that are done wi
 BUFFERS = Limit(65_536, "buffers in a client", "Use ranges of larger buffers.", _FULL)
 UNRELEASED_JOBS = Limit(4096, "ended jobs in a client", "Release each once it has ended.", _FULL)
 RESULTS = Limit(10_000, "kept results of one user", "Delete some: kernq delete JOB.", _FULL)
+KEPT_BUFFERS = Limit(4096, "kept buffers of one user", "Free some: kernq buffers.", _FULL)
 HELD_BYTES = Limit(
     1 << 30,
     "bytes of one user's programs, requests and unread results in the daemon",

@@ -9,6 +9,7 @@ import resource
 import signal
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 
 import structlog
 
@@ -22,18 +23,19 @@ from kernqd.daemon.operations.discovery import find_devices
 from kernqd.daemon.operations.selftest import self_test
 from kernqd.daemon.rpc.gate import Gate
 from kernqd.daemon.rpc.peer import PeerSocket
+from kernqd.daemon.rpc.resumption import take_up
 from kernqd.daemon.rpc.server import Server
 from kernqd.daemon.rpc.service import Service
 from kernqd.daemon.state.database import DAY
-from kernqd.daemon.state.history import History
-from kernqd.daemon.state.results import Results
+from kernqd.daemon.state.stores import Stores
 from kernqd.daemon.users import Users
-from kernqd.daemon.workers.device import SharedDevice
+from kernqd.daemon.workers.device import DETACHED, SharedDevice, Tenant
 from kernqd.settings import Settings, SettingsError
 
 _UPKEEP_SECONDS = 0.5
 _FORGET_SECONDS = 600.0
 _DRAIN_LOOK_SECONDS = 0.02
+_STOP_MICROSECONDS = 30_000_000
 
 log = structlog.get_logger()
 
@@ -45,8 +47,7 @@ class Daemon:
         self._users = Users(settings)
         self._users.on_change = self._on_users_changed
         self._clients = Clients(settings)
-        results = Results(settings.state_dir)
-        self._jobs = Jobs(settings, History(settings.state_dir, results.load), results)
+        self._jobs = Jobs(settings, Stores(settings.state_dir))
         self._devices: list[SharedDevice] = []
         self._stop, self._hurry = asyncio.Event(), False
         self._server: Server
@@ -97,6 +98,8 @@ class Daemon:
         for device in self._devices:
             if device.info.is_gpu or device is self._devices[0]:
                 device.supply.keep_spare()
+        jobs.history.on_open = partial(take_up, jobs, self._users, self._devices, compiler)
+        await jobs.history.open()
         details = {}
         if settings.metrics_listen:
             from kernqd.daemon.operations.metrics import Metrics
@@ -134,7 +137,9 @@ class Daemon:
             self._users.refresh()
             for client in self._clients:
                 client.reclaim(settings.buffer_seconds)
+            jobs.kept.keep_up()
             connected = {client.tenant for client in self._clients}
+            connected |= {Tenant(tenant.user, DETACHED) for tenant in connected}
             for device in self._devices:
                 device.retire_idle(settings.idle_seconds, connected)
             if not (jobs.unfinished or any(self._clients)):
@@ -149,6 +154,8 @@ class Daemon:
             await self._server.set_serving(healthy and not jobs.closed)
             if all(device.turns.is_sound() for device in self._devices):
                 systemd.notify(WATCHDOG=1)
+            if jobs.closed:  # Writing checkpoints takes as long as it takes.
+                systemd.notify(EXTEND_TIMEOUT_USEC=_STOP_MICROSECONDS)
             await asyncio.sleep(pause)
 
     async def _forget(self) -> None:
@@ -160,11 +167,12 @@ class Daemon:
     async def _drain(self) -> None:
         jobs, seconds = self._jobs, self._settings.drain_seconds
         log.info("stopping", jobs=len(jobs.unfinished), drain_seconds=seconds)
-        systemd.notify(STOPPING=1, EXTEND_TIMEOUT_USEC=int((seconds + 30) * 1e6))
+        systemd.notify(STOPPING=1, EXTEND_TIMEOUT_USEC=_STOP_MICROSECONDS)
         jobs.closed = Error(Reason.UNAVAILABLE, "The daemon was shutting down. Try again later.")
         await self._server.set_serving(False)
         deadline = time.monotonic() + seconds
         while not self._hurry and time.monotonic() < deadline:
+            jobs.suspend()
             unfetched = (job.ended for client in self._clients for job in client.jobs.values())
             if not jobs.busy and not any(unfetched):
                 break
@@ -173,11 +181,16 @@ class Daemon:
             f"The job was interrupted: the daemon was stopped, and it did not end within "
             f"drain_seconds ({seconds:g} s).\nRun it again."
         )
-        for job in list(jobs.unfinished.values()):
-            job.interrupt(Error(Reason.UNAVAILABLE, message))
-        await asyncio.sleep(_DRAIN_LOOK_SECONDS)
+        while True:
+            for job in jobs.suspend():
+                job.interrupt(Error(Reason.UNAVAILABLE, message))
+            await asyncio.sleep(_DRAIN_LOOK_SECONDS)
+            if self._hurry or not jobs.busy:
+                break
         for client in self._clients:
             client.close(jobs.closed)
+        jobs.note_running()
+        await jobs.kept.save_all()
 
     def _ask_to_stop(self) -> None:
         """A second signal cuts the draining short."""

@@ -7,6 +7,7 @@ import hmac
 import math
 import os
 import pwd
+import re
 import secrets
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -27,6 +28,7 @@ DAEMON = "_daemon"
 
 _ANONYMOUS = "anonymous"
 _LOCAL_PREFIX = "local."
+_LOCAL_KEY = re.compile(r"uid-(\d+)(-local)?")
 _RETRY_SECONDS = 1.0
 
 log = structlog.get_logger()
@@ -107,6 +109,14 @@ class Users:
         """Those who have been seen, but for any whose name has since passed to another."""
         return list({user.name: user for user in self.known.values()}.values())
 
+    def find(self, key: str) -> User | None:
+        """Return the owner of something that is stored, unless their account has been removed."""
+        if key in self.known:
+            return self.known[key]
+        if uid := _LOCAL_KEY.fullmatch(key):
+            return self._user(key, _local_name(int(uid[1])), admin=False)
+        return self._user(key, key, admin=False) if key == _ANONYMOUS else None
+
     def identify(self, credential: Credential) -> User:
         token = credential.token
         if token.startswith(_LOCAL_PREFIX) and credential.on_unix_socket:
@@ -146,13 +156,9 @@ class Users:
                 f"This daemon takes only listed users, and uid {uid} is none.\n"
                 f"Ask the admin to run: kernqd user add NAME --uid {uid}",
             )
-        try:
-            name = pwd.getpwuid(uid).pw_name
-        except KeyError:
-            name = str(uid)
         # An account that once had this uid keeps what it stored.
         user = self._by_uid[uid] = self._user(
-            uid_key(uid) + "-local" * taken, f"{name}@local", admin
+            uid_key(uid) + "-local" * taken, _local_name(uid), admin
         )
         return user
 
@@ -174,3 +180,10 @@ class Users:
                 self._by_uid[account.uid] = user
         for key, user in self.known.items():
             user.quotas = quotas.get(key) or self._settings.quotas({})
+
+
+def _local_name(uid: int) -> str:
+    try:
+        return f"{pwd.getpwuid(uid).pw_name}@local"
+    except KeyError:
+        return f"{uid}@local"

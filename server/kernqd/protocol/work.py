@@ -11,6 +11,7 @@ import struct
 
 from msgspec import Struct
 
+from kernq.errors import Error, Reason
 from kernq.wire.protocol import CHUNK_BYTES, SCRIPT_INLINE_BYTES
 from kernqd.protocol.framing import Failed, Message
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
@@ -35,6 +36,11 @@ SLICE_BOUNDS = (0.001, 0.005, 0.01, 0.02, 0.04, 0.08, 0.2, 1.0, math.inf)
 def staging_span(number: int, size: int) -> slice:
     start = _FIRST_STAGING + number * STAGING_BYTES
     return slice(start, start + size)
+
+
+def unfit(why: str) -> Error:
+    """The error that sends a detached job back to the point before its latest checkpoint."""
+    return Error(Reason.INTERNAL, why, unfit=1)
 
 
 class Open(Message, frozen=True):
@@ -89,6 +95,7 @@ class Start(Message, frozen=True):
     watched: tuple[int, ...]  # the slots whose guards to check at the end
     watchdog_seconds: float
     room_bytes: int = 0  # the device memory that paused groups may take
+    state: int = 0  # the handle of what `SaveRun` once gave, if the run is to go on from there
 
 
 class Resume(Message, frozen=True):
@@ -166,11 +173,33 @@ class Snapshot(Message, frozen=True):
 
 
 class Locate(Message, frozen=True):
+    """Ask for the address, which is 0 for memory that is split."""
+
     handle: int
 
 
-class Located(Message, frozen=True):
-    address: int  # 0 for memory that is split
+class FindPointers(Message, frozen=True):
+    """Ask whether the memory holds the address of any array here."""
+
+    handle: int
+
+
+class SaveRun(Message, frozen=True):
+    """Put a paused run's state in host memory under a new handle, and ask for its size."""
+
+    handle: int
+    run: int
+
+
+class StageRun(Message, frozen=True):
+    """Allocate host memory for such a state."""
+
+    handle: int
+    size: int
+
+
+class Number(Message, frozen=True):
+    value: int
 
 
 class Free(Message, frozen=True):
@@ -204,5 +233,18 @@ class CopyWindow(Message, frozen=True):
     to_device: bool
 
 
-MemoryRequest = Allocate | Move | Snapshot | Locate | Free | Transfer | Attach | Detach | CopyWindow
-MemoryReply = Done | Located | Failed
+MemoryRequest = (
+    Allocate
+    | Move
+    | Snapshot
+    | Locate
+    | FindPointers
+    | SaveRun
+    | StageRun
+    | Free
+    | Transfer
+    | Attach
+    | Detach
+    | CopyWindow
+)
+MemoryReply = Done | Number | Failed

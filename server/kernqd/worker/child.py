@@ -9,7 +9,6 @@ import threading
 import time
 import traceback
 import zlib
-from collections.abc import Mapping
 from typing import cast
 
 from kernq.errors import Error, Reason
@@ -20,10 +19,11 @@ from kernqd.protocol import work as m
 from kernqd.protocol.framing import Failed
 from kernqd.worker.devices.interface import Module, backend_named
 from kernqd.worker.devices.split import SplitMemory
-from kernqd.worker.heap import Allocation, Heap
+from kernqd.worker.heap import Allocation, Heap, HostMemory
 from kernqd.worker.launching import LoadedKernel
 from kernqd.worker.moving import move, snapshot
-from kernqd.worker.run import Run
+from kernqd.worker.run import Run, Unfit
+from kernqd.worker.scanning import holds_pointers
 
 
 class MemoryServer:
@@ -34,6 +34,8 @@ class MemoryServer:
         self._descriptors = socket.socket(fileno=descriptors)
         self._heap, self._shared = heap, shared
         self.windows = {0: shared[m.INLINE_START :]}
+        self.runs: dict[int, Run] = {}
+        """Those of the run channel. The daemon asks to save one only while it is paused."""
 
     def serve(self) -> None:
         try:
@@ -46,7 +48,7 @@ class MemoryServer:
             traceback.print_exc()
             os._exit(1)
 
-    def _handle(self, request: m.MemoryRequest) -> m.Located | None:
+    def _handle(self, request: m.MemoryRequest) -> m.Number | None:
         handles = self._heap.by_handle
         match request:
             case m.Allocate():
@@ -62,7 +64,16 @@ class MemoryServer:
                 handles[request.handle] = snapshot(source, request.offset, request.size)
             case m.Locate():
                 memory = handles[request.handle].memory
-                return m.Located(0 if isinstance(memory, SplitMemory) else memory.address)
+                return m.Number(0 if isinstance(memory, SplitMemory) else memory.address)
+            case m.FindPointers():
+                return m.Number(int(holds_pointers(handles[request.handle], [*handles.values()])))
+            case m.SaveRun():
+                state = self.runs[request.run].save()
+                memory = HostMemory(len(state), memoryview(state))
+                handles[request.handle] = Allocation(memory, len(state))
+                return m.Number(len(state))
+            case m.StageRun():
+                handles[request.handle] = Allocation(HostMemory(request.size, None), request.size)
             case m.Free():
                 if allocation := handles.pop(request.handle, None):
                     self._heap.free(allocation)
@@ -93,13 +104,13 @@ class RunServer:
         heap: Heap,
         config: m.Open,
         shared: memoryview,
-        windows: Mapping[int, memoryview],
+        memory: MemoryServer,
     ) -> None:
-        self._link, self._heap, self._config, self._windows = link, heap, config, windows
+        self._link, self._heap, self._config = link, heap, config
+        self._windows, self._runs = memory.windows, memory.runs
         self._position = shared[: m.POSITION.size].cast("I")
         self._modules: dict[str, Module] = {}
         self._kernels: dict[tuple[str, str], LoadedKernel] = {}
-        self._runs: dict[int, Run] = {}
         self._pausing = False
         self._last_beat = 0.0
 
@@ -116,9 +127,9 @@ class RunServer:
         match request:
             case m.Start():
                 self._runs[request.run] = Run(request, self._heap, self._config, self._position)
-                self._take_turn(request.run, first=True)
+                self._take_turn(request.run, request)
             case m.Resume():
-                self._take_turn(request.run, first=False)
+                self._take_turn(request.run, None)
             case m.Pause():
                 self._pausing = True
             case m.Drop():
@@ -148,12 +159,14 @@ class RunServer:
         self._kernels |= {(request.module, symbol): loaded for symbol, loaded in kernels.items()}
         return m.Loaded({symbol: loaded.kernel.limits for symbol, loaded in kernels.items()})
 
-    def _take_turn(self, number: int, first: bool) -> None:
+    def _take_turn(self, number: int, start: m.Start | None) -> None:
         run = self._runs[number]
         self._pausing, self._last_beat = False, time.monotonic()
         try:
-            if first:
+            if start:
                 run.set_up(self._kernels, self._windows)
+                if start.state:
+                    self._restore(run, self._heap.by_handle.pop(start.state))
             finished = run.advance(lambda: self._go_on(run))
             reply = run.finish() if finished else m.Paused(run.fraction, run.group_seconds)
         except Error as error:
@@ -166,6 +179,13 @@ class RunServer:
         self._link.send(reply)
         if finished:
             self._runs.pop(number).close()
+
+    def _restore(self, run: Run, state: Allocation) -> None:
+        assert isinstance(state.memory, HostMemory)
+        try:
+            run.restore(bytes(state.memory.bytes))
+        except Unfit as why:
+            raise m.unfit(str(why)) from None
 
     def _go_on(self, run: Run) -> bool:
         while request := self._link.receive_now():
@@ -192,7 +212,7 @@ def main() -> None:
     memory = MemoryServer(memory_descriptor, descriptors, heap, shared)
     threading.Thread(target=memory.serve, name="memory", daemon=True).start()
     link.send(m.Done())
-    RunServer(link, heap, config, shared, memory.windows).serve()
+    RunServer(link, heap, config, shared, memory).serve()
 
 
 if __name__ == "__main__":

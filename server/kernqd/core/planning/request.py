@@ -140,6 +140,7 @@ class Request(Struct, frozen=True):
     spent: float = 0.0  # of that, by the same queue's earlier jobs
     chunked: bool = False
     label: str = ""
+    message: bytes = b""  # a detached job as it came, from which a later daemon admits it again
 
 
 def malformed(what: str) -> Error:

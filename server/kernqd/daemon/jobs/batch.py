@@ -11,6 +11,7 @@ from kernq.wire.units import show_size
 from kernqd.core.ordering import Use
 from kernqd.core.planning.request import Request
 from kernqd.core.scheduling.claims import Claim
+from kernqd.daemon.jobs.backing import Backing, at_risk, unsaved
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.planning import Plan
 from kernqd.daemon.jobs.postmortem import blame_earlier, explain, explain_several, overrun
@@ -56,13 +57,19 @@ class Batch:
     """Holds a batch's programs and buffers, and its place in their order, until `close`."""
 
     def __init__(
-        self, prepared: Prepared, request: Request, window: Window | None, numbering: Numbering
+        self,
+        prepared: Prepared,
+        request: Request,
+        window: Window | None,
+        numbering: Numbering,
+        use: Use | None = None,
     ) -> None:
+        """A job that an earlier daemon left comes with its place, as a `use`."""
         self.prepared, self.script = prepared, prepared.script
         self.request, self.window, self.numbering = request, window, numbering
         self.order = request.order
         self.weight = self.script.footprint + 8 * len(self.order) + len(request.scalars)
-        self.weight += 0 if window else self.script.upload_bytes
+        self.weight += len(request.message) + (0 if window else self.script.upload_bytes)
         self.worker: Worker
         self.plan: Plan
         self.claim: Claim | None = None
@@ -74,13 +81,18 @@ class Batch:
         self.results: dict[int, bytes] = {}
         self.refusal: Error | None = None
         """Why it fails once its steps have run, if it has been cut short."""
+        self.state = 0
+        """The handle of a saved run, from which its next run goes on."""
         self.began = False
         self._attempts = 1
         self._held: list[Program | Buffer] = []
         self._let_go = False
         script = self.script
-        self.use = Use({} if request.dry_run else script.timelines)
-        script.device.hold(script.tenant)
+        self.use = use or Use({} if request.dry_run else script.timelines)
+        self.tenant = script.tenant
+        if request.detach and not script.timelines:
+            self.tenant = script.device.apart(script.tenant, script.size)
+        script.device.hold(self.tenant)
         wanted: list[Program | Buffer] = [*script.programs.values(), *script.buffers]
         try:
             for held in wanted:
@@ -91,7 +103,7 @@ class Batch:
             raise
         for program in script.programs.values():
             if program.stateful:
-                program.home = script.device
+                program.home, program.uses = script.device, program.uses + 1
 
     def stage_at_once(self) -> bool:
         """Make it ready to run, if that takes no wait. So it is with most."""
@@ -104,6 +116,11 @@ class Batch:
             return False
         if self.window and not lease.worker.memory.has_mapped(self.window):
             return False
+        for slot, buffer in enumerate(script.buffers, len(script.arrays)):
+            if buffer.backing and not buffer.backing.is_ready(slot in script.written):
+                return False
+        if unsaved and self.endangered(lease.worker, is_repeat=True):
+            return False
         if not lease.modules.pin_again(made.modules):
             return False
         self.worker, self.plan, self.pinned = lease.worker, made, made.modules
@@ -114,6 +131,11 @@ class Batch:
                 return False
             self.claim = claim
         return True
+
+    def endangered(self, worker: Worker, is_repeat: bool) -> list[Backing]:
+        """List the kept buffers that it does not use, and whose changes its crash would lose."""
+        script = self.script
+        return at_risk(worker, script.buffers, script.holdings, is_repeat) if script.entries else []
 
     def may_start_again(self, error: Error) -> bool:
         """Another job has killed the worker. Tell whether this one had nothing there to lose."""
@@ -200,6 +222,11 @@ class Batch:
         buffers = [*self.arrays.values(), *self.tiles]
         for buffer in buffers:
             buffer.drop()
+        if self.state:
+            self.worker.memory.free(self.state)
+            self.state = 0
+        if buffers:
+            self.arrays, self.tiles = {}, []
         if claim and buffers:
             self.worker.memory.flush().add_done_callback(lambda _: memory.give_back(claim))
         elif claim:
@@ -212,7 +239,7 @@ class Batch:
             self.use.end(failed_job if self.began else "")
             for held in self._held:
                 held.let_go()
-            self.script.device.let_go(self.script.tenant)
+            self.script.device.let_go(self.tenant)
 
     def close(self) -> None:
         self.unstage()
@@ -241,6 +268,7 @@ class Batch:
             script.watched,
             script.device.watchdog_seconds,
             self.plan.room_bytes and self._claim_room(),
+            self.state,
         )
 
     def _claim_room(self) -> int:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterable, AsyncIterator, Callable, Iterator
 from functools import partial
+from typing import TYPE_CHECKING, Any
 
 from kernq.errors import Error, Reason, invalid
 from kernqd.core.ordering import Timeline, Use
@@ -16,37 +17,56 @@ from kernqd.daemon.workers.device import SharedDevice, Tenant
 from kernqd.daemon.workers.windows import Window
 from kernqd.daemon.workers.worker import Worker
 
+if TYPE_CHECKING:
+    from kernqd.daemon.jobs.backing import Backing
+
 
 class Buffer:
     def __init__(
         self,
         device: SharedDevice,
-        worker: Worker,
+        worker: Worker | None,
         handle: int,
         layout: Layout,
-        claim: Claim | None = None,
     ) -> None:
-        """A job's array has no `claim`, since the job holds one for all. Nor has a variable."""
-        self.device, self.worker, self.handle, self.layout = device, worker, handle, layout
+        """A job's array or a variable comes with its memory. Any other gets some from `place`."""
+        self.device, self.handle, self.layout = device, handle, layout
+        self.worker: Worker
+        if worker:
+            self.worker = worker
+        self.backing: Backing | None = None
         self.touched = time.monotonic()
         self.timeline = Timeline()
         self.on_free: Callable[[], None] = lambda: None
         self.is_variable = self.addressed = False
         self.uses = 0
-        self._claim = claim
+        self._claim: Claim | None = None
         self._gone: tuple[Reason, str] | None = None
-        if claim:
-            worker.when_dead(self._give_back)
-        self.movable = claim if isinstance(claim, BufferClaim) else None
+        self.movable: BufferClaim | None = None
         """Its claim, if it is large enough to be worth moving off the device."""
-        if self.movable:
-            mover = partial(worker.memory.move, handle)
-            device.memory.let_move(self.movable, mover, lambda: self.touched)
+        self.exposed = False
+        """A kernel may have stored its address, or stored addresses in it."""
 
     @classmethod
     async def create(
         cls, tenant: Tenant, device: SharedDevice, layout: Layout, zeros: bool
     ) -> Buffer:
+        buffer = cls(device, None, 0, layout)
+        await buffer.place(tenant, zeros)
+        return buffer
+
+    @property
+    def placed(self) -> bool:
+        return bool(self.handle) and self.worker.alive
+
+    @property
+    def kept(self) -> Backing | None:
+        return self.backing if self.backing and self.backing.label else None
+
+    async def place(self, tenant: Tenant, zeros: bool) -> None:
+        """Give it memory in the tenant's worker. It has none, or had some in a dead one."""
+        self._give_back()
+        device, layout = self.device, self.layout
         claim = device.buffer_claim(tenant, layout.size)
         try:
             with device.in_use(tenant):
@@ -54,11 +74,30 @@ class Buffer:
                 await device.memory.reserve(claim := device.buffer_claim(tenant, layout.size))
                 worker = (await device.lease(tenant)).worker
                 grain = claim.grain if isinstance(claim, BufferClaim) and claim.keeps_address else 0
-                handle = await worker.memory.allocate(layout.size, zeros, grain)
-                return cls(device, worker, handle, layout, claim)
+                self.handle = await worker.memory.allocate(layout.size, zeros, grain)
         except BaseException:
             device.memory.give_back(claim)
             raise
+        self.worker, self._claim = worker, claim
+        worker.when_dead(self._give_back)
+        if isinstance(claim, BufferClaim):
+            self.movable, claim.exposed = claim, self.exposed
+            mover = partial(worker.memory.move, self.handle)
+            device.memory.let_move(claim, mover, lambda: self.touched)
+
+    def expose(self) -> None:
+        self.exposed = True
+        if self.movable:
+            self.movable.exposed = True
+
+    def vacate(self) -> asyncio.Future[Any]:
+        """Give up its memory. The future is done once that is really back."""
+        handle, self.handle = self.handle, 0
+        if self._claim:
+            self.device.ledger.fade(self._claim)
+        freed = self.worker.memory.free(handle)
+        freed.add_done_callback(lambda _: self._give_back())
+        return freed
 
     async def expose_address(self) -> int:
         async with self.turn(writes=False):
@@ -84,7 +123,9 @@ class Buffer:
     def check_alive(self) -> None:
         if self._gone and not self.uses:
             raise Error(*self._gone)
-        if not self.worker.alive:
+        if self.backing:
+            self.backing.check(self)
+        elif not self.worker.alive:
             raise self.worker.lost()
 
     @property
@@ -94,6 +135,12 @@ class Buffer:
         except Error:
             return True
         return False
+
+    async def prepare(self, writes: bool) -> None:
+        """Make it ready for a use whose turn has come."""
+        self.check_alive()
+        if self.backing and not self.backing.is_ready(writes):
+            await self.backing.prepare(writes)
 
     def hold(self) -> None:
         """Keep the memory from being freed, until `let_go`."""
@@ -105,6 +152,14 @@ class Buffer:
         self.touched = time.monotonic()
         self._free_if_unused()
 
+    @contextlib.contextmanager
+    def held(self) -> Iterator[None]:
+        self.hold()
+        try:
+            yield
+        finally:
+            self.let_go()
+
     @contextlib.asynccontextmanager
     async def turn(self, writes: bool) -> AsyncIterator[None]:
         """Wait for the earlier uses, and keep later ones waiting."""
@@ -112,7 +167,7 @@ class Buffer:
         use = Use({self.timeline: writes})
         try:
             await until_ready(use)
-            self.check_alive()
+            await self.prepare(writes)
             yield
         finally:
             use.end()
@@ -146,6 +201,15 @@ class Buffer:
                 self.touched = time.monotonic()
                 yield chunk
 
+    def contents(self) -> AsyncGenerator[bytes]:
+        """Read all of it. The caller has the `turn`."""
+        return self.worker.memory.read(self.handle, 0, self.layout.size)
+
+    async def overwrite(self, chunks: AsyncGenerator[bytes]) -> None:
+        """Write all of it. The caller has the `turn`."""
+        async with contextlib.aclosing(chunks):
+            await self.worker.memory.write(self.handle, 0, chunks)
+
     async def copy_window(
         self, offset: int, size: int, window: Window, start: int, to_device: bool
     ) -> None:
@@ -163,14 +227,17 @@ class Buffer:
 
     def _free_if_unused(self) -> None:
         if self._gone and not self.uses:
-            self.worker.memory.free(self.handle).add_done_callback(lambda _: self._give_back())
+            if self.handle:
+                self.vacate()
             self.on_free()
+            if self.backing:
+                self.backing.end_if_unneeded()
 
     def _give_back(self) -> None:
         if self._claim:
             self.worker.forget(self._give_back)
             self.device.memory.give_back(self._claim)
-            self._claim = None
+            self._claim = self.movable = None
 
 
 async def until_ready(use: Use) -> None:

@@ -11,6 +11,7 @@ from kernqd.daemon.state.results import PREFIX
 
 class Queued(Struct):
     device: str
+    warning: str = ""
 
 
 class Waiting(Struct):
@@ -50,6 +51,7 @@ class Warned(Struct):
 
 class Output(Struct):
     text: str
+    replaces: bool = False  # all that came before it
 
 
 class Report(Struct, omit_defaults=True):
@@ -113,9 +115,9 @@ class EventLog:
     Progress replaces the progress before it, so the log stays short however long the job runs.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, after: int = 0) -> None:
         self._events: list[tuple[int, Event]] = []
-        self._sequence = 0
+        self._sequence = after
 
     def __bool__(self) -> bool:
         return bool(self._events)
@@ -139,6 +141,9 @@ class EventLog:
     def is_urgent(self) -> bool:
         """Whether the client may be waiting for the latest event."""
         return bool(self._events) and not isinstance(self._events[-1][1], Started | Progress)
+
+    def forget_output(self) -> None:
+        self._events = [entry for entry in self._events if not isinstance(entry[1], Output)]
 
     def output(self) -> str:
         return "".join(event.text for _, event in self._events if isinstance(event, Output))

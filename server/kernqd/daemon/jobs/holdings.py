@@ -39,6 +39,12 @@ class Holdings:
             )
         return self.buffers[id]
 
+    def adopt(self, id: str, buffer: Buffer) -> None:
+        """Take a kept buffer. New buffers go to its device, if it is the first."""
+        self.drop_buffer(id)
+        self._home = self._home if self.buffers else buffer.device
+        self.buffers[id] = buffer
+
     def drop_program(self, id: str) -> None:
         if program := self.programs.pop(id, None):
             self._on_drop(program)
@@ -47,7 +53,10 @@ class Holdings:
     def drop_buffer(self, id: str) -> None:
         if buffer := self.buffers.pop(id, None):
             self._on_drop(buffer)
-            buffer.drop()
+            if buffer.kept:
+                buffer.kept.close(self)
+            else:
+                buffer.drop()
 
     def reclaim(self, unused_seconds: float) -> None:
         now = monotonic()
@@ -56,7 +65,7 @@ class Holdings:
         together = max(addressed, default=now)
         for buffer in self.buffers.values():
             touched = together if buffer.addressed else buffer.touched
-            if not buffer.uses and now - touched > unused_seconds:
+            if not (buffer.uses or buffer.kept) and now - touched > unused_seconds:
                 buffer.drop(
                     Reason.BUFFER_LOST,
                     f"The buffer was freed, because nothing had used it for {unused_seconds:g} s "

@@ -11,6 +11,7 @@ from kernqd.daemon.jobs import events
 from kernqd.daemon.jobs.meter import Meter
 from kernqd.daemon.jobs.outcomes import write_outcome
 from kernqd.daemon.state.database import JobRecord
+from kernqd.daemon.state.unfinished import Position
 from kernqd.daemon.users import User
 
 _INFORMAL = (events.Queued, events.Started, events.Progress)
@@ -39,6 +40,9 @@ class Job:
         self.expected: dict[int, asyncio.Event] = {}
         """Uploads and downloads that the client has been asked for, by their events' numbers."""
         self.on_stop: Callable[[Error, bool], None] | None = None
+        self.on_suspend: Callable[[], bool] = bool
+        """Asks it to stop for the next daemon, and tells whether it will."""
+        self.suspended = False
         self.on_release: Callable[[], None] | None = None
         self.released = False
         """The client has its results, or will never fetch them."""
@@ -57,6 +61,16 @@ class Job:
             self._interrupted = True
             self.stop(error, abandoned=True)
             self.end(error)
+
+    def go_back(self, position: Position | None) -> None:
+        """Forget what it has done since a checkpoint, or since it began."""
+        self.meter.go_back(position)
+        said, kept = self.events.output(), position.output if position else ""
+        self.events.forget_output()
+        self.weigh(-len(said))
+        if said or kept or self.meter.lost_seconds:
+            self.emit(events.Output(kept, replaces=True))
+        self.emit(events.Progress(self.meter.fraction))
 
     def moved(self, sequence: int) -> None:
         if done := self.expected.pop(sequence, None):
@@ -100,7 +114,7 @@ class Job:
             # Its frames would keep the whole request in memory, counted against nobody.
             outcome.__traceback__ = outcome.__context__ = outcome.__cause__ = None
         self.ended, self.outcome = time.time(), outcome
-        self.on_stop = None
+        self.on_stop, self.on_suspend = None, bool
         if isinstance(outcome, events.Finished):
             self.weigh(sum(map(len, outcome.arrays.values())))
         self.events.append(outcome)
@@ -111,7 +125,7 @@ class Job:
 
     @property
     def device_seconds(self) -> float:
-        return self.meter.ticket.charged
+        return self.meter.ticket.charged + self.meter.lost_seconds
 
     def record(self, outcome: events.Finished | Error | None = None, ended: float = 0) -> JobRecord:
         """Describe it as it stands, or as it would once it had `ended` so."""

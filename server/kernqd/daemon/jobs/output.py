@@ -15,7 +15,7 @@ class Output:
     def __init__(self, job: Job) -> None:
         self._job = job
         self._unsent = bytearray()
-        self._room = MAX_OUTPUT
+        self._room = MAX_OUTPUT - len(job.events.output().encode())
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def add(self, data: bytes) -> None:

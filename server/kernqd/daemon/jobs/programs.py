@@ -42,23 +42,27 @@ class Program:
         self,
         compiler: Compiler,
         user: User,
+        source: Source,
         targets: dict[SharedDevice, _Target],
         failures: dict[SharedDevice, str],
         cached: bool,
     ) -> None:
         self._compiler, self._user, self._targets = compiler, user, targets
         self._failures = failures  # why it did not compile for each of the other devices
-        self.cached = cached
+        self.source, self.cached = source, cached
         self.translation = next(iter(targets.values())).translated.translation
         self.stateful = any(target.translated.stateful for target in targets.values())
         self.home: SharedDevice | None = None
         """Where its global variables are, once it has some on a device."""
         self.checked = False
+        self.uses = 0
+        """How many batches and buffers have had its global variables."""
         self.timeline = Timeline()
         """Those who use its global variables take turns."""
         self._virtual: bool | None = None  # how it is built, once its variables are anywhere
         translations = [target.translated.translation for target in targets.values()]
         self._size = sum(len(each.code) + len(each.log) for each in translations)
+        self._size += len(source.code) + sum(map(len, source.headers.values()))
         limits.HELD_BYTES.check(user.held_bytes + self._size)
         user.held_bytes += self._size
         self._instance = next(_instances)
@@ -96,7 +100,7 @@ class Program:
         failures = {device: _gist(errors[key]) for device, key in keys.items() if key in errors}
         if not any(device.info.is_gpu for device in by_device):
             failures |= {d: d.found.missing[source.language] for d in devices if d not in able}
-        return cls(compiler, user, by_device, failures, cached)
+        return cls(compiler, user, source, by_device, failures, cached)
 
     def notes(self, device: SharedDevice) -> list[str]:
         """Tell a job on this device of the GPUs that the program did not compile for."""
@@ -170,6 +174,7 @@ class Program:
                 device, lease.worker, await lease.modules.expose(module, variable), layout
             )
             buffer.timeline, buffer.is_variable = self.timeline, True
+            self.uses += 1
             buffer.on_free = holds.pop_all().close
         return buffer
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
@@ -16,12 +17,14 @@ from kernqd.daemon.jobs import events
 from kernqd.daemon.jobs.batch import Batch
 from kernqd.daemon.jobs.holdings import Holdings
 from kernqd.daemon.jobs.job import Job
+from kernqd.daemon.jobs.kept import KeptBuffers
 from kernqd.daemon.jobs.outcomes import read_outcome
 from kernqd.daemon.jobs.runner import Runner
 from kernqd.daemon.jobs.spool import Spool
 from kernqd.daemon.state.database import JobRecord
-from kernqd.daemon.state.history import History
-from kernqd.daemon.state.results import Results, gone
+from kernqd.daemon.state.results import gone
+from kernqd.daemon.state.stores import Stores
+from kernqd.daemon.state.unfinished import JobFolder
 from kernqd.daemon.users import User
 from kernqd.settings import Settings
 
@@ -34,8 +37,9 @@ log = structlog.get_logger()
 
 
 class Jobs:
-    def __init__(self, settings: Settings, history: History, results: Results) -> None:
-        self.history, self.results = history, results
+    def __init__(self, settings: Settings, stores: Stores) -> None:
+        self.stores, self.history, self.results = stores, stores.history, stores.results
+        self.kept = KeptBuffers(stores, settings)
         self.unfinished: dict[tuple[str, str], Job] = {}
         self.closed: Error | None = None
         """Why no more are taken."""
@@ -64,8 +68,36 @@ class Jobs:
         except Error as error:
             batch.close()
             return self._refuse(job, error)
-        self._start(job, batch, holdings)
+        self._list(job)
+        folder = self.stores.unfinished.new(user.key, id) if batch.request.detach else None
+        self.start(job, batch, holdings, folder)
         return job
+
+    def readmit(self, record: JobRecord, user: User) -> Job:
+        """List a detached job that an earlier daemon left. Call `start`, or end it."""
+        job = Job(record.id, user, self._on_change)
+        job.device, job.kernel, job.submitted = record.device, record.kernel, record.submitted
+        job.meter.fraction, job.meter.lost_seconds = record.fraction, record.device_seconds
+        job.detached = job.released = True
+        job.events = _later_log()
+        job.emit(events.Queued(job.device))
+        self._list(job)
+        return job
+
+    def start(self, job: Job, batch: Batch, holdings: Holdings, folder: JobFolder | None) -> None:
+        """Only a detached job has a `folder`."""
+        script, request = batch.script, batch.request
+        job.device, job.quiet, job.owner = script.device.info.id, request.quiet, holdings
+        job.chunked = request.chunked
+        job.kernel = request.label or (script.entries[0].kernel.name if script.entries else "")
+        job.recorded = job.unlisted = request.dry_run
+        job.weigh(batch.weight)
+        spool = Spool(job, batch, folder, self.stores, self.kept) if folder else None
+        runner = self._runners[job] = Runner(job, holdings, batch, spool, self._settings)
+        self._on_change(job)
+        if not spool:
+            job.emit(events.Queued(job.device))
+        runner.submit(batch, request.last)
 
     async def extend(self, job: Job, number: int, last: bool, admit: Admit) -> None:
         """Give a queue its next batch. If that is refused, the queue fails once it gets there."""
@@ -95,18 +127,23 @@ class Jobs:
     @property
     def busy(self) -> bool:
         """Some job has work to do. A queue that waits for its next command has none."""
-        return not all(runner.idle for runner in self._runners.values())
+        return not all(runner.idle or job.suspended for job, runner in self._runners.items())
+
+    def suspend(self) -> list[Job]:
+        """Have each job that can outlast the daemon make ready to. Return the others."""
+        return [job for job in list(self.unfinished.values()) if not job.on_suspend()]
 
     async def watch(self, user: User, id: str) -> Job:
         """Return one of the user's jobs. A past or unknown one comes as its last events alone."""
         if job := self.unfinished.get((user.key, id)):
             return job
         past = Job(id, user, lambda job: None)
+        past.events = _later_log()
         try:
             user.count_request()
             outcome, output = read_outcome(await self._past(id, user.key))
             if output := await self.results.printed(user.key, id) or output:
-                past.emit(events.Output(output))
+                past.emit(events.Output(output, replaces=True))
             kept = (
                 isinstance(outcome, Error) or not outcome.stored or self.results.has(user.key, id)
             )
@@ -158,21 +195,9 @@ class Jobs:
             return record
         raise Error(Reason.NOT_FOUND, f"You have no job {id}. See kernq jobs.", missing="job")
 
-    def _start(self, job: Job, batch: Batch, holdings: Holdings) -> None:
-        script, request = batch.script, batch.request
-        job.device, job.quiet, job.owner = script.device.info.id, request.quiet, holdings
-        job.chunked = request.chunked
-        job.kernel = request.label or (script.entries[0].kernel.name if script.entries else "")
-        job.recorded = job.unlisted = request.dry_run
-        job.weigh(batch.weight)
-        spool = Spool(job, script.arrays, self.results, self.history) if request.detach else None
-        runner = Runner(job, holdings, batch, spool, self._settings)
-        self.unfinished[job.user.key, job.id], self._runners[job] = job, runner
+    def _list(self, job: Job) -> None:
+        self.unfinished[job.user.key, job.id] = job
         job.user.unfinished_jobs += 1
-        self._on_change(job)
-        if not spool:
-            job.emit(events.Queued(job.device))
-        runner.submit(batch, request.last)
 
     def _refuse(self, job: Job, error: Error) -> Job:
         # Past the rate, refusals are not worth a row each. Nor may one replace a result's.
@@ -203,7 +228,8 @@ class Jobs:
         if outcome is None:
             return
         if self.unfinished.get((user.key, job.id)) is job:
-            del self.unfinished[user.key, job.id], self._runners[job]
+            del self.unfinished[user.key, job.id]
+            self._runners.pop(job, None)
             user.unfinished_jobs -= 1
         if job.unlisted:
             return
@@ -227,3 +253,8 @@ class Jobs:
                 seconds=round((job.ended or 0) - job.submitted, 6),
                 device_seconds=round(job.device_seconds, 6),
             )
+
+
+def _later_log() -> events.EventLog:
+    """A client that has waited since an earlier log would take low numbers for old news."""
+    return events.EventLog(after=time.time_ns() // 1000)

@@ -66,7 +66,10 @@ class Runner:
         self._first_turn = self._warned_of_limit = self._warned_of_group = False
         self._group_seconds = 0
         self._forecast: Forecast | None = None
+        self._saving: asyncio.Task[None] | None = None
         job.on_stop = self._on_stop
+        if spool:
+            job.on_suspend = self._on_suspend
 
     @property
     def idle(self) -> bool:
@@ -91,6 +94,8 @@ class Runner:
         if self._turn:
             self._post(machine.Tick(charged := self.device.turns.charged(self._ticket)))
             self._set_timer(charged)
+            if self._spool and self._spool.is_due(self._settings.checkpoint_seconds):
+                self._post(machine.Save())
 
     def on_reply(self, reply: m.RunReply) -> None:
         if isinstance(reply, m.Finished):
@@ -113,7 +118,22 @@ class Runner:
         self._output.add(data)
 
     def on_death(self, cause: Error) -> None:
-        self._post(machine.Failed(self._batch.explain(self._run, cause)))
+        if self._may_go_back(cause):
+            self._post(machine.Unharmed())
+        else:
+            self._post(machine.Failed(self._batch.explain(self._run, cause)))
+
+    def _on_suspend(self) -> bool:
+        if will := bool(self._spool and self._spool.can_resume):
+            self._post(machine.Save(last=True))
+        return will
+
+    def _may_go_back(self, error: Error) -> bool:
+        if not self._spool or self._machine.state is State.ENDED:
+            return False
+        worker = getattr(self._batch, "worker", None)
+        culprit = worker and (worker.died_under or worker.listener)
+        return self._spool.may_go_back(error, isinstance(culprit, Runner) and culprit is not self)
 
     def _on_stop(self, error: Error, abandoned: bool) -> None:
         self._post(machine.Stop(error, abandoned))
@@ -123,7 +143,9 @@ class Runner:
             log.error("job broke", job=self.job.id, exc_info=error)
             error = Error(Reason.INTERNAL, "The daemon met a bug of its own. Its log has more.")
         batch = self.batches[0] if self.batches else None
-        again = isinstance(batch, Batch) and batch.may_start_again(error)
+        again = isinstance(batch, Batch) and (
+            self._may_go_back(error) or (not self.job.detached and batch.may_start_again(error))
+        )
         self._post(machine.Unharmed() if again else machine.Failed(error))
 
     def _post(self, event: machine.Event) -> None:
@@ -147,7 +169,11 @@ class Runner:
             raise batch
         self._batch, self.device = batch, batch.script.device
         # Like a new job, a new batch may be short, and so is tried at once.
-        self._ticket.fresh, self._meter.fraction = True, 0.0
+        self._ticket.fresh = True
+        if self._spool:
+            self._output = self._forecast = None
+        else:
+            self._meter.fraction = 0.0
         if self._task:
             self._task.cancel()
             self._task = self._run_done = None
@@ -208,6 +234,25 @@ class Runner:
     def _drop(self) -> None:
         self._batch.worker.send(m.Drop(self._run.start.run))
 
+    def _save(self) -> None:
+        async def save(spool: Spool) -> None:
+            try:
+                await spool.checkpoint(self._run.start.run)
+            except Exception as error:
+                self._on_error(error)
+            else:
+                self._post(machine.Saved())
+
+        assert self._spool
+        self._saving = asyncio.create_task(save(self._spool))
+
+    def _suspend(self) -> None:
+        """It holds on to its buffers, which nothing else must see half-written."""
+        assert self._spool
+        if self._task:
+            self._task.cancel()
+        self._saving = asyncio.create_task(self._spool.suspend())
+
     def _proceed(self) -> None:
         if self._run_done:
             self._run_done.set_result(None)
@@ -226,20 +271,25 @@ class Runner:
     def _fail(self) -> None:
         assert self._machine.error
         staged = self._batch if self._task else None
-        if self._task:
-            self._task.cancel()
+        for task in filter(None, (self._task, self._saving)):
+            task.cancel()
+        if self._spool:
+            self._spool.abandon()
         while self.batches:
             if isinstance(batch := self.batches.pop(), Batch):
                 batch.let_go(self.job.id)
                 if batch is not staged:
                     batch.close()
         self.job.end(self._machine.error)
+        if self._spool and not staged:
+            self._spool.tidy()
 
     # Their parts.
 
     async def _stage_slowly(self, staging: Staging) -> None:
         await staging.through_runs()
-        self._batch.let_go()
+        if not self._spool:  # Until its results are safe, a detached job may have to go back.
+            self._batch.let_go()
         self._outcome = await staging.results(self._report())
         self._post(machine.Stored())
         await staging.until_fetched()
@@ -384,6 +434,8 @@ _ACTIONS: dict[Action, Callable[[Runner], None]] = {
     Action.KILL: Runner._kill,
     Action.LEAVE_TURN: Runner._leave_turn,
     Action.DROP: Runner._drop,
+    Action.SAVE: Runner._save,
+    Action.SUSPEND: Runner._suspend,
     Action.PROCEED: Runner._proceed,
     Action.ACKNOWLEDGE: Runner._acknowledge,
     Action.SUCCEED: Runner._succeed,

@@ -78,7 +78,7 @@ class CheckedScript:
 
     def __init__(self, script: Script, holdings: Holdings) -> None:
         self.arrays, self.footprint, self.user = script.arrays, script.footprint, holdings.user
-        self.tenant = holdings.tenant
+        self.holdings, self.tenant, self.buffer_ids = holdings, holdings.tenant, script.buffer_ids
         self.buffers: list[Buffer] = [holdings.buffer(id) for id in script.buffer_ids]
         ids = {step.program_id for step in script.steps if isinstance(step, Launch)}
         self.programs = {id: holdings.program(id) for id in ids}
@@ -104,10 +104,11 @@ class CheckedScript:
         """It is only a copy into a buffer, from an array that the client sends when asked."""
         self.warnings: dict[str, None] = {}
         self._script = script
-        self._needs = [buffer.movable for buffer in self.buffers if buffer.movable]
+        self._may_move = [buffer for buffer in self.buffers if buffer.movable or not buffer.placed]
         self._follows: Tenant | None = None
         self._sizes = [a.layout.size for a in self.arrays] + [b.layout.size for b in self.buffers]
-        self._written: set[int] = set()
+        self.written: set[int] = set()
+        """The slots that a step may write."""
         self.writers: dict[int, dict[tuple[str, int], tuple[Signature, int]]] = {}
         """For each slot, the kernels that may write it, each with the argument's position."""
         self._watched: set[int] = set()
@@ -142,20 +143,33 @@ class CheckedScript:
                 for entry in entries:
                     entry.virtual = virtual
         for slot, buffer in enumerate(self.buffers, len(self.arrays)):
-            self.timelines[buffer.timeline] = slot in self._written or buffer.is_variable
+            writes = slot in self.written or buffer.is_variable
+            self.timelines[buffer.timeline] = writes or self.timelines.get(buffer.timeline, False)
         self._trace_addresses()
 
     def claim(self, size: int) -> Claim:
         """Return a claim on `size` bytes for arrays, and on the buffers that it can reach."""
         quota = self.device.quota(self.user)
-        return Claim(self.user.key, size, quota, False, self._needs, self._follows)
+        needs = [buffer.movable for buffer in self._may_move if buffer.movable]
+        return Claim(self.user.key, size, quota, False, needs, self._follows)
 
     @property
     def needs_claim(self) -> bool:
         """Arrays so small that a whole line of such jobs would not matter go uncounted."""
         return self.size > _UNCOUNTED * self.device.quota(self.user) or bool(
-            self._needs or self._follows
+            self._may_move or self._follows
         )
+
+    @property
+    def uses_variables(self) -> bool:
+        return any(entry.program.stateful and entry.kernel.uses_state for entry in self.entries)
+
+    @property
+    def follows_pointers(self) -> bool:
+        return any(entry.kernel.follows_pointers for entry in self.entries)
+
+    def buffer_slots(self) -> dict[int, Buffer]:
+        return dict(enumerate(self.buffers, len(self.arrays)))
 
     def check_room(self) -> None:
         """Raise `MEMORY_LIMIT` if no wait would make its arrays fit."""
@@ -197,7 +211,7 @@ class CheckedScript:
 
     def is_held_by(self, holdings: Holdings) -> bool:
         """Tell whether its ids still stand for what they did when it was checked."""
-        buffers = [holdings.buffers.get(id) for id in self._script.buffer_ids]
+        buffers = [holdings.buffers.get(id) for id in self.buffer_ids]
         return buffers == self.buffers and self.programs.items() <= holdings.programs.items()
 
     def names(self, held: Buffer | Program) -> bool:
@@ -254,7 +268,7 @@ class CheckedScript:
         placed = {region.slot for region, _ in launch.placements}
         if launch.untyped and (slots & self._split or (slots | placed) & self._tiled):
             raise invalid("An untyped launch takes no tiled array, and a split one by placement.")
-        self._written |= placed
+        self.written |= placed | set(launch.clear)
         if not self._on_host.isdisjoint(slots | placed):
             raise invalid("Only a copy can take an array that stays on the host.")
         tiled = slots & self._tiled
@@ -264,7 +278,7 @@ class CheckedScript:
         self._tiled_steps += [len(self.steps)] * bool(tiled)
         virtual = program.checked or launch.checked or bool(tiled or slots & self._split)
         virtual |= any(address for _, address in launch.placements)
-        self._written |= written
+        self.written |= written
         self._watched |= set() if virtual or launch.untyped else written
         name = (launch.program_id, launch.kernel, virtual)
         if name not in self._indices:
@@ -277,7 +291,7 @@ class CheckedScript:
 
     def _trace_addresses(self) -> None:
         """Note whose addresses its kernels may store, and whether they may use stored ones."""
-        movable = {n: b.movable for n, b in enumerate(self.buffers, len(self.arrays)) if b.movable}
+        buffers = self.buffer_slots()
         for step in self.steps:
             if not isinstance(step, BoundLaunch):
                 continue
@@ -286,17 +300,17 @@ class CheckedScript:
                 continue
             if entry.kernel.follows_pointers:
                 self._follows = self.tenant
-            for argument in step.launch.arguments if movable else ():
+            for argument in step.launch.arguments if buffers else ():
                 if entry.kernel.stores_pointers or isinstance(argument, Table):
-                    for slot in movable.keys() & {region.slot for region in _regions(argument)}:
-                        movable[slot].exposed = True
+                    for slot in buffers.keys() & {region.slot for region in _regions(argument)}:
+                        buffers[slot].expose()
 
     def _move(self, step: Fill | Copy) -> plan.Fill | plan.Copy:
         target = view_of(step.target)
         source = view_of(step.source) if isinstance(step, Copy) else target
         if {source.slot, target.slot} & self._tiled:
             raise invalid("Only a launch can take a tiled array.")
-        self._written.add(target.slot)
+        self.written.add(target.slot)
         if isinstance(step, Fill):
             if len(step.value) != step.target.layout.item_size:
                 raise invalid("The value to fill with must be one element.")

@@ -36,11 +36,11 @@ class Staging:
         self._download: Transfer
 
     async def through_runs(self) -> None:
-        job, batch = self._job, self._batch
-        if self._spool and not job.detached:
-            await self._spool.receive(self._exchange)
-            job.emit(events.Queued(job.device))
+        batch = self._batch
+        if self._spool:
+            await self._spool.accept(self._exchange)
         await self._load()
+        is_repeat = bool(batch.prepared.plan and batch.prepared.plan.modules == batch.pinned)
         if batch.request.dry_run:
             await self._plan()
             return
@@ -49,6 +49,8 @@ class Staging:
             await self._write()
             return
         await self._place_arrays()
+        for backing in batch.endangered(batch.worker, is_repeat):
+            await backing.save_if_free()
         await self._run_steps()
         if batch.refusal:
             raise batch.refusal
@@ -68,7 +70,7 @@ class Staging:
 
     async def _load(self) -> None:
         batch, device = self._batch, self._script.device
-        lease = await device.lease(self._script.tenant)
+        lease = await device.lease(batch.tenant)
         batch.worker, batch.pinned = lease.worker, []
         for entry in self._script.entries:
             module = await entry.program.load(entry.kernel, entry.virtual, device, lease)
@@ -105,6 +107,7 @@ class Staging:
         if not batch.use.ready:
             job.emit(events.Waiting("Earlier jobs use the same buffers."))
             await until_ready(batch.use)
+        await self._take_buffers()
         size = self._script.size + max([0, *(t.size for t in batch.plan.tilings.values())])
         claim = batch.claim = device.admit(self._script.claim(size))
         room = batch.plan.room_bytes
@@ -130,6 +133,14 @@ class Staging:
         await device.memory.reserve(claim, tell_why)
         job.meter.count_moves(claim.brought_back, claim.pushed_out)
 
+    async def _take_buffers(self) -> None:
+        if self._spool:
+            await self._spool.take_buffers()
+            return
+        for slot, buffer in self._script.buffer_slots().items():
+            if buffer.backing:
+                await buffer.prepare(slot in self._script.written)
+
     async def _place_arrays(self) -> None:
         arrays, placed = self._script.arrays, self._batch.arrays
         for index, array in enumerate(arrays):
@@ -137,7 +148,7 @@ class Staging:
                 placed[index] = await self._allocate(array.layout, zeros=not array.upload)
         inputs = {index: buffer for index, buffer in placed.items() if arrays[index].upload}
         if self._spool:
-            await self._spool.load(inputs)
+            await self._spool.load()
         elif inputs:
             await self._exchange.wait(self._exchange.ask(events.Upload, _whole(inputs)))
 

@@ -117,7 +117,7 @@ class Metrics(Collector):
             add(
                 "result_bytes",
                 "Detached jobs' arrays and printed text.",
-                self._jobs.results.used(user.key),
+                self._jobs.stores.space.used(user.key),
                 user=user.name,
             )
             add("swapped_bytes", "Buffers in host memory.", user.swapped.total(), user=user.name)

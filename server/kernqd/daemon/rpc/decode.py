@@ -113,6 +113,7 @@ def request(message: job_pb2.JobRequest) -> Request:
         message.spent if message.spent > 0 else 0.0,
         message.chunked,
         label=message.label[:_MAX_NAME],
+        message=message.SerializeToString() if message.detach else b"",
     )
 
 

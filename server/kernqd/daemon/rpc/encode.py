@@ -101,7 +101,7 @@ def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
         case events.Warned():
             into.warning.text = happened.text
         case events.Queued():
-            into.queued.device = happened.device
+            into.queued.device, into.queued.warning = happened.device, happened.warning
         case events.Started():
             into.started.SetInParent()
         case events.Waiting():
@@ -111,7 +111,7 @@ def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
         case events.Download():
             into.download.parts.extend(map(_part, happened.parts))
         case events.Output():
-            into.output.text = happened.text
+            into.output.text, into.output.replaces = happened.text, happened.replaces
         case Error():
             into.failed.CopyFrom(encode_error(with_bounded_log(happened)))
 
@@ -137,7 +137,7 @@ def _kernel(signature: Signature) -> program_pb2.Kernel:
             writable=p.writable,
             size=p.type.size,
             dtype=matching_dtype(p.type) or "",
-            element=_layout(element) if (element := offered(p.type.target or p.type)) else None,
+            element=layout(element) if (element := offered(p.type.target or p.type)) else None,
             number_dtypes=number_dtypes(p),
         )
         for p in visible(signature)
@@ -153,15 +153,15 @@ def _kernel(signature: Signature) -> program_pb2.Kernel:
     )
 
 
-def _layout(layout: Layout) -> buffer_pb2.Layout:
+def layout(plain: Layout) -> buffer_pb2.Layout:
     fields = (
-        buffer_pb2.Layout.Field(name=field.name, offset=field.offset, layout=_layout(field.layout))
-        for field in layout.fields
+        buffer_pb2.Layout.Field(name=field.name, offset=field.offset, layout=layout(field.layout))
+        for field in plain.fields
     )
     return buffer_pb2.Layout(
-        kind=LAYOUT_KINDS[layout.kind],
-        item_size=layout.item_size,
-        shape=layout.shape,
+        kind=LAYOUT_KINDS[plain.kind],
+        item_size=plain.item_size,
+        shape=plain.shape,
         fields=fields,
     )
 

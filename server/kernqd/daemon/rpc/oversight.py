@@ -71,7 +71,7 @@ class Oversight:
             device_seconds=past.device_seconds,
             device_memory=sum(device.ledger.held[past.user_key] for device in self._devices),
             swap_memory=sum(device.ledger.on_host[past.user_key] for device in self._devices),
-            result_bytes=self._jobs.results.used(past.user_key),
+            result_bytes=self._jobs.stores.space.used(past.user_key),
         )
         if user:
             usage.admin, usage.unfinished_jobs = user.admin, user.unfinished_jobs

@@ -23,6 +23,7 @@ from kernqd.daemon.jobs.registry import Jobs
 from kernqd.daemon.jobs.transfers import Transfers
 from kernqd.daemon.rpc import decode, encode, moving
 from kernqd.daemon.rpc.gate import Gate, credential
+from kernqd.daemon.rpc.keeping import Keeping
 from kernqd.daemon.rpc.oversight import Oversight
 from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.rpc.stream import ClientStream
@@ -32,7 +33,7 @@ from kernqd.daemon.workers.device import SharedDevice
 _TRIED_AND_FAILED = (Reason.COMPILE_FAILED, Reason.COMPILE_LIMIT, Reason.COMPILER_CRASHED)
 
 
-class Service(Oversight):
+class Service(Oversight, Keeping):
     def __init__(
         self,
         gate: Gate,
@@ -206,7 +207,8 @@ class Service(Oversight):
         self, request: buffer_pb2.FreeBufferRequest, context: Context
     ) -> buffer_pb2.FreeBufferResponse:
         async with self._gate.call(context) as user:
-            self._clients.find(user, request.client_id).drop_buffer(request.buffer_id)
+            client = self._clients.find(user, request.client_id)
+            await self._jobs.kept.free(client, request.buffer_id)
         return buffer_pb2.FreeBufferResponse()
 
     async def _start_copies(

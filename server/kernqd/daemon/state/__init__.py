@@ -1,16 +1,29 @@
-"""What outlives the daemon: accounts, job history and detached jobs' arrays. All is versioned."""
+"""What outlives the daemon: accounts, history, detached jobs and kept buffers. All is versioned."""
 
 from __future__ import annotations
 
+import asyncio
 import os
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import TypeVar
 
 from kernq.errors import Error, Reason
 
+Result = TypeVar("Result")
 
-def disk_trouble(what: str, cause: object) -> Error:
+# A sync can take many seconds, and must not hold up the threads that other jobs wait for.
+_threads = ThreadPoolExecutor(16, "disk")
+
+
+class DiskError(Error):
+    """The disk is full or failing, or the user's share of it is used up."""
+
+
+def disk_trouble(what: str, cause: object) -> DiskError:
     why = cause.strerror if isinstance(cause, OSError) and cause.strerror else cause
-    return Error(
+    return DiskError(
         Reason.UNAVAILABLE,
         f"The daemon cannot {what}: {why}.\nAsk the admin to check the disk under state_dir.",
     )
@@ -23,3 +36,23 @@ def sync(path: Path) -> None:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def in_thread(work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
+    return asyncio.get_running_loop().run_in_executor(_threads, work, *arguments)
+
+
+async def on_disk(work: Callable[..., Result], *arguments: object) -> Result:
+    """Do blocking work off the loop, and raise `DiskError` if the disk fails."""
+    return await finished(in_thread(work, *arguments))
+
+
+async def finished(done: asyncio.Future[Result]) -> Result:
+    """A thread cannot be stopped, so even a cancelled caller waits for it."""
+    try:
+        return await asyncio.shield(done)
+    except OSError as error:
+        raise disk_trouble("keep your arrays on its disk", error) from None
+    except asyncio.CancelledError:
+        await asyncio.gather(done, return_exceptions=True)
+        raise

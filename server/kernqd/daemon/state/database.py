@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sqlite3
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -79,11 +79,18 @@ class Database:
             db.close()
             raise
 
-    def interrupt_unfinished(self, now: float) -> None:
-        """What a daemon left unfinished will never end."""
-        unfinished = self._jobs("ended IS NULL")
-        ending = {"state": "interrupted", "reason": "UNAVAILABLE"}
-        self.save([job._replace(ended=now, **ending) for job in unfinished])  # type: ignore[arg-type]
+    def interrupt_unfinished(
+        self, now: float, spared: Container[tuple[str, str]] = ()
+    ) -> list[JobRecord]:
+        """End the jobs that a daemon left, and return those that are `spared`, oldest first."""
+        going_on, ended = [], []
+        for job in self._jobs("ended IS NULL ORDER BY submitted"):
+            if job.detached and (job.user_key, job.id) in spared:
+                going_on.append(job)
+            else:
+                ended.append(job._replace(ended=now, state="interrupted", reason="UNAVAILABLE"))
+        self.save(ended)
+        return going_on
 
     def save(self, jobs: Sequence[JobRecord], durable: bool = False) -> None:
         """Each job must come here only once after it has ended, since that adds to the usage."""

@@ -7,7 +7,6 @@ import contextlib
 import fcntl
 import os
 import sqlite3
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -35,11 +34,12 @@ class Recorded(Protocol):
 class History:
     """While the disk fails, jobs go on, and their records wait in memory."""
 
-    def __init__(self, state_dir: Path, on_open: Callable[[], None]) -> None:
-        """`on_open` is called once the state folder is ours, which may be long after the start."""
+    def __init__(self, state_dir: Path, survey: Callable[[Database], None]) -> None:
+        """`survey` settles what the last daemon left, on the history's thread, before all else."""
         self.failing = False
-        self._folder = state_dir
-        self._on_open: Callable[[], None] | None = on_open
+        self.on_open: Callable[[], None] | None = None
+        """Called once the state folder is ours, which may be long after the start."""
+        self._folder, self._survey = state_dir, survey
         self._thread = ThreadPoolExecutor(1, "history")
         self._changed: dict[Recorded, None] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -70,8 +70,8 @@ class History:
         try:
             return await loop.run_in_executor(self._thread, self._work, self._take(), query)
         finally:
-            if self._database and self._on_open:
-                on_open, self._on_open = self._on_open, None
+            if self._database and self.on_open:
+                on_open, self.on_open = self.on_open, None
                 on_open()
 
     async def find(self, id: str, user_key: str | None) -> JobRecord | None:
@@ -135,7 +135,7 @@ class History:
             self._lock = lock
         database = Database(self._folder / "history.db")
         try:
-            database.interrupt_unfinished(time.time())
+            self._survey(database)
         except BaseException:
             database.close()
             raise

@@ -12,18 +12,15 @@ import os
 import re
 import shutil
 import time
-from collections.abc import AsyncGenerator, AsyncIterable, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, AsyncIterable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeVar
 
 from kernq.errors import Error, Reason, invalid
 from kernq.wire.protocol import CHUNK_BYTES
-from kernq.wire.units import show_size
 from kernqd.daemon import limits
-from kernqd.daemon.state import disk_trouble, sync
-
-Result = TypeVar("Result")
+from kernqd.daemon.state import finished, in_thread, on_disk, sync
+from kernqd.daemon.state.space import Space
 
 PREFIX = "results/"
 """Begins the id under which ReadBuffer gives a result."""
@@ -46,7 +43,7 @@ class StoredArray:
         try:
             async for chunk in chunks:
                 self._check_span(offset, len(chunk))
-                await _on_disk(self._write, offset, chunk)
+                await on_disk(self._write, offset, chunk)
                 offset += len(chunk)
         finally:
             self.uses -= 1
@@ -54,7 +51,7 @@ class StoredArray:
     async def read(self, offset: int, size: int) -> AsyncGenerator[bytes]:
         self._check_span(offset, size)
         for start in range(offset, offset + size, CHUNK_BYTES):
-            yield await _on_disk(self._read, start, min(CHUNK_BYTES, offset + size - start))
+            yield await on_disk(self._read, start, min(CHUNK_BYTES, offset + size - start))
 
     def _check_span(self, offset: int, size: int) -> None:
         self.touched = time.monotonic()
@@ -74,6 +71,13 @@ class StoredArray:
         return data
 
 
+def allocate(array: StoredArray) -> None:
+    """Make its file, with room for all of it. This blocks."""
+    with array.path.open("wb") as file:
+        if array.size:
+            os.posix_fallocate(file.fileno(), 0, array.size)
+
+
 @dataclass(slots=True)
 class _Entry:
     sizes: dict[str, int]  # by the file's name
@@ -84,6 +88,7 @@ class _Entry:
 
 class Results:
     def __init__(self, state_dir: Path) -> None:
+        self.space = Space()
         self._root = state_dir / "results-1"
         self._known: dict[tuple[str, str], _Entry] = {}
 
@@ -96,39 +101,24 @@ class Results:
                 else:
                     sizes = {file.name: file.stat().st_size for file in folder.iterdir()}
                     entry = _Entry(sizes, folder.stat().st_mtime)
-                    self._known[folder.parent.name, folder.name] = entry
+                    self._count(folder.parent.name, folder.name, entry)
 
     def has(self, user: str, job: str) -> bool:
         return (user, job) in self._known
 
-    def used(self, user: str) -> int:
-        return sum(sum(e.sizes.values()) for (key, _), e in self._known.items() if key == user)
-
     async def create(
         self, user: str, job: str, sizes: Mapping[int, int], quota: int
     ) -> dict[int, StoredArray]:
-        """Set the room aside. Call `keep` or `fail` afterwards, whatever happens."""
+        """Count these arrays, whose files are yet to be made. Call `keep` or `fail` in the end."""
         limits.RESULTS.check(1 + sum(key == user for key, _ in self._known))
-        needed, used = sum(sizes.values()), self.used(user)
-        if used + needed > quota:
-            raise Error(
-                Reason.MEMORY_LIMIT,
-                f"The job's arrays need {show_size(needed)} on the daemon's disk. You have "
-                f"{show_size(used)} there, and result_space is {show_size(quota)}.\n"
-                "Delete results that you have fetched (kernq delete JOB), or do not detach.",
-                needed=needed,
-                held=used,
-                limit=quota,
-            )
-        self._known[user, job] = _Entry({str(i): size for i, size in sizes.items()}, quota=quota)
+        self._count(user, job, _Entry({str(i): size for i, size in sizes.items()}, quota=quota))
         folder = self._root / user / f".{job}"
-        arrays = {index: StoredArray(folder / str(index), size) for index, size in sizes.items()}
-        await _on_disk(self._make, folder, arrays.values())
-        return arrays
+        await on_disk(self._make, folder)
+        return {index: StoredArray(folder / str(index), size) for index, size in sizes.items()}
 
     async def keep(self, user: str, job: str, indices: Collection[int], printed: str) -> None:
         """Keep these arrays, and as much of the printed text as the quota has room for."""
-        await _finished(self._publish(user, job, indices, printed))
+        await finished(self._publish(user, job, indices, printed))
 
     def fail(self, user: str, job: str, printed: str) -> None:
         """Keep only what a failed job printed."""
@@ -165,36 +155,39 @@ class Results:
 
         async def remove_after(publishing: asyncio.Future[None]) -> None:
             await asyncio.wait([publishing])
-            await _in_thread(remove)
+            await in_thread(remove)
 
         known = self._known.pop((user, job), None)
+        self.space.hold(user, job, 0)
         if known and known.publishing and not known.publishing.done():
             return asyncio.ensure_future(remove_after(known.publishing))
-        return _in_thread(remove if known else lambda: None)
+        return in_thread(remove if known else lambda: None)
 
     def expire(self, before: float) -> None:
         for (user, job), entry in list(self._known.items()):
             if entry.finished is not None and entry.finished < before:
                 self.delete(user, job)
 
-    def _make(self, folder: Path, arrays: Collection[StoredArray]) -> None:
+    def _count(self, user: str, job: str, entry: _Entry) -> None:
+        self._known[user, job] = entry
+        self.space.hold(user, job, sum(entry.sizes.values()))
+
+    def _make(self, folder: Path) -> None:
         self._root.mkdir(mode=0o700, exist_ok=True)
         folder.mkdir(parents=True)
-        for array in arrays:
-            with array.path.open("wb") as file:
-                if array.size:
-                    os.posix_fallocate(file.fileno(), 0, array.size)
 
     def _publish(
         self, user: str, job: str, indices: Collection[int], printed: str
     ) -> asyncio.Future[None]:
         entry = self._known[user, job]
         entry.sizes = {name: entry.sizes[name] for name in map(str, indices)}
-        text, room = printed.encode(errors="replace"), max(0, entry.quota - self.used(user))
+        self._count(user, job, entry)
+        text, room = printed.encode(errors="replace"), max(0, entry.quota - self.space.used(user))
         if len(text) > room:
             text = text[: max(0, room - len(_CUT))] + _CUT
         if text:
             entry.sizes[_PRINTED] = len(text)
+            self._count(user, job, entry)
 
         def publish(folder: Path) -> None:
             if text:
@@ -209,7 +202,7 @@ class Results:
         def expire_from_now(_: object) -> None:
             entry.finished = time.time()
 
-        entry.publishing = _in_thread(publish, self._root / user / f".{job}")
+        entry.publishing = in_thread(publish, self._root / user / f".{job}")
         entry.publishing.add_done_callback(expire_from_now)
         return entry.publishing
 
@@ -220,22 +213,3 @@ def gone() -> Error:
         "The job's arrays are no longer kept: they were deleted, or are older than "
         "result_seconds.\nRun the job again.",
     )
-
-
-def _in_thread(work: Callable[..., Result], *arguments: object) -> asyncio.Future[Result]:
-    return asyncio.get_running_loop().run_in_executor(None, work, *arguments)
-
-
-async def _on_disk(work: Callable[..., Result], *arguments: object) -> Result:
-    return await _finished(_in_thread(work, *arguments))
-
-
-async def _finished(done: asyncio.Future[Result]) -> Result:
-    """A thread cannot be stopped, so even a cancelled caller waits for it."""
-    try:
-        return await asyncio.shield(done)
-    except OSError as error:
-        raise disk_trouble("keep a detached job's arrays", error) from None
-    except asyncio.CancelledError:
-        await asyncio.gather(done, return_exceptions=True)
-        raise

@@ -29,6 +29,9 @@ _USABLE_SHARE = 0.97  # The rest is for the driver's own needs.
 _CAP_STEP = 64 << 20
 _LEAST_MOVED = 1 << 20
 
+DETACHED = "/detached"
+"""The name of the worker for a user's detached jobs. No client can give it."""
+
 
 class Tenant(NamedTuple):
     """Whom a worker serves: those of a user's clients that give this name, or that give none."""
@@ -108,6 +111,12 @@ class SharedDevice:
         self.cap_host_memory(tenant.user.key)
         return lease
 
+    def apart(self, tenant: Tenant, size: int) -> Tenant:
+        """Choose a detached job's worker: one that no client can crash, if there is room for it."""
+        own = Tenant(tenant.user, DETACHED)
+        size += 0 if own in self._leases else self.supply.context_bytes
+        return own if size <= self.ledger.room(tenant.user.key, self.ledger.capacity) else tenant
+
     def quota(self, user: User) -> int:
         return user.quotas.device_memory or self.ledger.capacity
 
@@ -184,7 +193,7 @@ class SharedDevice:
             return self.ledger.room(user, self.ledger.capacity) < size
 
         for lease in self._idle_leases():
-            if short() and lease.tenant.user.key != user:
+            if short() and (lease.tenant.user.key != user or lease.tenant.name == DETACHED):
                 self.supply.retire(lease.worker)
         if short() and any(tenant.user.key == user for tenant in self._leases):
             self.supply.drop_spare()

@@ -85,6 +85,24 @@ class WorkerMemory:
         """Return the memory's address on the device, or 0 if it has no one address."""
         return int.from_bytes(await _result(self._ask(m.Locate(handle))))
 
+    async def holds_pointers(self, handle: int) -> bool:
+        """Tell whether the memory has in it the address of any of the worker's arrays."""
+        return any(await _result(self._ask(m.FindPointers(handle))))
+
+    async def save_run(self, run: int) -> tuple[int, int]:
+        """Return the handle and the size of host memory that holds a paused run's state."""
+        handle = self.new_handle()
+        try:
+            return handle, int.from_bytes(await _result(self._ask(m.SaveRun(handle, run))))
+        except BaseException:
+            self.free(handle)
+            raise
+
+    async def stage_run(self, size: int) -> int:
+        """Return the handle of host memory to write a run's state to, for `Start.state`."""
+        await _result(self._ask(m.StageRun(handle := self.new_handle(), size)))
+        return handle
+
     def free(self, handle: int) -> _Outcome:
         """Return a future that is done when the memory is really back."""
         self.live.discard(handle)
@@ -205,7 +223,7 @@ class WorkerMemory:
         if error and error.reason is Reason.KERNEL_FAULT:
             self._on_fault(error)  # The worker is ended, and that settles all that is pending.
         else:
-            data = (reply.address % 2**64).to_bytes(8) if isinstance(reply, m.Located) else b""
+            data = (reply.value % 2**64).to_bytes(8) if isinstance(reply, m.Number) else b""
             self._settle(*self._pending.popleft(), error, data)
 
     def _settle(

@@ -61,6 +61,9 @@ class Worker:
         """Why it died, or is dying."""
         self.overran = ""
         """The latest kernel that was seen to write outside an array, and may have done damage."""
+        self.died_under: Listener | None = None
+        """Whoever had the run channel when it died."""
+        self._unbidden = False
         self._on_death: set[Callable[[], None]] = set()
 
     async def start(self) -> None:
@@ -85,6 +88,11 @@ class Worker:
     @property
     def alive(self) -> bool:
         return self.child.alive
+
+    @property
+    def killed_from_outside(self) -> bool:
+        """It did not crash, and the daemon did not end it: an admin or the system did."""
+        return self._unbidden and self.child.signal not in _SIGNS and not self.child.over_limit
 
     def send(self, request: m.RunRequest) -> None:
         self._channel.send(request)
@@ -160,6 +168,7 @@ class Worker:
             self.listener.on_output(data)
 
     def _on_end(self, _: object) -> None:
+        self.died_under, self._unbidden = self.listener, self.cause is None
         if self.cause is None:
             self.cause = self._explain()
             log.warning("worker died", how=self.child.ended.result(), stderr=self.child.last_words)
