@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import mmap
 import os
 import re
@@ -42,6 +43,7 @@ def run(gpu: Client, command: Sequence[str], checked: bool, time_limit: float | 
     setup = Setup(gpu._link.channel.target, device, checked, limit, Messages())
     with tempfile.TemporaryDirectory(prefix="kernq-") as folder, _serving(Path(folder), setup):
         Path(folder, "kernq.icd").write_bytes(bytes(shim.library()) + b"\n")
+        gc.freeze()  # A look through all the imported modules would stall the program for 30 ms.
         status = _wait_for(_start(command, Path(folder)))
     if status and (advice := _ahead_of_time(command[0])):
         setup.messages.say(advice)
