@@ -68,7 +68,7 @@ class Call:
     ) -> None:
         """The ranges are in SYCL's order, with the fastest dimension last."""
         count = len(values)
-        self._items, self._group = items, group
+        self.items, self.group = items, group
         self._held: list[object] = [*values, queue, kernel]
         self._words = words = (ctypes.c_uint64 * count)()
         self._bytes = memoryview(words).cast("B")
@@ -116,8 +116,8 @@ class Call:
         if not event:
             raise Error(
                 Reason.INVALID_LAUNCH,
-                f"The driver refused {self._items[::-1]} work-items in groups of "
-                f"{self._group[::-1]}, and gives no cause. Try a smaller local_size, or less "
+                f"The driver refused {self.items[::-1]} work-items in groups of "
+                f"{self.group[::-1]}, and gives no cause. Try a smaller local_size, or less "
                 "local or private memory.",
             )
         return event

@@ -20,10 +20,12 @@ from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.calls import Call, Pointer, Value
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
 from kernqd.worker.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
+from kernqd.worker.devices.sycl.repeating import Repeater
 from kernqd.worker.devices.sycl.stream import Piece, Stream
 
 _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
+_OFTEN = 8  # launches, after which a copy of the kernel pays
 _NULL = bytes(8)
 _TIMED_FUEL = 1 << 14  # between two looks at the stop signal
 
@@ -125,6 +127,8 @@ class Launch:
         self._local_sizes = tuple(each.size for each in arguments if isinstance(each, LocalMemory))
         self._grid = grid
         self._whole: Call | None = None
+        self._repeater: Repeater | None = None
+        self._count = 0  # of the times that it has been enqueued
         self._stream = kernel.device.stream
         # The length of a range is what get_work_dim returns, and SYCL lists it slowest first.
         self._axes = range(grid.dimensions - 1, -1, -1)
@@ -139,7 +143,7 @@ class Launch:
         return info.compute_units * max(1, self._kernel.device.threads_per_unit // threads)
 
     def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
-        self._whole = None
+        self._whole = self._repeater = None
         for position, value in changes:
             self._arguments[position] = value
 
@@ -152,11 +156,17 @@ class Launch:
         return self._stream.start_whole(make(self._stream.idle_marks))
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+        if self._repeater:
+            self._repeater.run(changes)
+            return
         if (call := self._whole) is None:
             marks = self._stream.idle_marks
             call = self._whole = self._call((0, 0, 0), self._grid.groups, None, marks)
         call.change(changes)
         self._stream.enqueued.append(call.submit())
+        self._count += 1
+        if self._count >= _OFTEN and not (device := self._kernel.device).info.is_gpu:
+            self._repeater = Repeater(device.queue, self._kernel.handle, call.items, call.group)
 
     def _call(self, origin: Triple, groups: Triple, pause: Pause | None, marks: Pointer) -> Call:
         kernel, grid, values = self._kernel, self._grid, self._arguments.copy()

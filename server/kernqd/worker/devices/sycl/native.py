@@ -1,4 +1,4 @@
-"""What dpctl leaves out, done through the GPU driver's own handles."""
+"""What dpctl leaves out, done through the driver's own handles."""
 
 from __future__ import annotations
 
@@ -14,6 +14,7 @@ _Handle = ctypes.c_void_p
 _SYCL = "libsycl.so.9"
 _DEVICE_HANDLE = "_ZNK4sycl3_V16device9getNativeEv"
 _KERNEL_HANDLE = "_ZNK4sycl3_V16kernel9getNativeEv"
+_QUEUE_HANDLE = "_ZNK4sycl3_V15queue9getNativeERi"
 _FIRST_IMAGE = "_ZNK4sycl3_V16detail19kernel_bundle_plain5beginEv"
 _IMAGE_HANDLE = "_ZNK4sycl3_V16detail18device_image_plain9getNativeEv"
 
@@ -41,7 +42,7 @@ class LevelZeroModule:
 
     def adopt(self, kernel: Any) -> None:
         """Own a kernel, and let it follow pointers that it finds in memory, as SYCL's own may."""
-        self._kernels.append(handle := _call(_KERNEL_HANDLE, kernel.addressof_ref()))
+        self._kernels.append(handle := kernel_handle(kernel))
         if status := _level_zero().zeKernelSetIndirectAccess(handle, _ZE_ANY_ALLOCATION):
             message = f"Level Zero would not let the kernel reach its arrays (error {status:#x})."
             raise Error(Reason.KERNEL_FAULT, message)
@@ -63,10 +64,27 @@ def is_integrated(gpu: Any) -> bool:
         _level_zero().zeDeviceGetProperties(handle, ctypes.byref(properties))
         return bool(properties.flags & _ZE_INTEGRATED)
     unified = ctypes.c_uint32()
-    ctypes.CDLL("libOpenCL.so.1").clGetDeviceInfo(
+    opencl().clGetDeviceInfo(
         handle, _CL_HOST_UNIFIED_MEMORY, ctypes.c_size_t(4), ctypes.byref(unified), None
     )
     return bool(unified.value)
+
+
+def kernel_handle(kernel: Any) -> _Handle:
+    """OpenCL's comes with a reference, for the caller to release. So does a queue's."""
+    return _call(_KERNEL_HANDLE, kernel.addressof_ref())
+
+
+def queue_handle(queue: Any) -> _Handle:
+    method = ctypes.CFUNCTYPE(_Handle, _Handle, _Handle)((_QUEUE_HANDLE, ctypes.CDLL(_SYCL)))
+    return _Handle(method(queue.addressof_ref(), ctypes.byref(ctypes.c_int())))
+
+
+@functools.cache
+def opencl() -> ctypes.CDLL:
+    library = ctypes.CDLL("libOpenCL.so.1")
+    library.clCloneKernel.restype = _Handle
+    return library
 
 
 def _call(method: str, this: int | _Handle) -> _Handle:
