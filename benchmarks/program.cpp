@@ -1,5 +1,5 @@
 // A SYCL program that knows nothing of kernq. It prints the seconds that each repeat took.
-//   program WORK REPEATS SIZE
+//   program WORK REPEATS SIZE SECONDS_OF_WARMING_UP
 
 #include <sycl/sycl.hpp>
 
@@ -22,7 +22,8 @@ int main(int, char **words) {
     unsigned *data = malloc_device<unsigned>(items, q), expected = 0, last;
     if (work == "beside") std::fill_n(malloc_shared<char>(size, q), size, 1);
     q.fill(data, 0u, items).wait();
-    for (long repeat = -1; repeat < repeats; repeat++) {  // The first builds the kernel.
+    double warming = std::stod(words[4]);  // The first repeat builds the kernel, and never counts.
+    for (long repeat = 0; repeat < repeats;) {
         const auto start = std::chrono::steady_clock::now();
         if (work == "long") q.parallel_for(items, [=](id<1> i) { data[i] = churn(i + 1, turns); });
         else
@@ -30,7 +31,8 @@ int main(int, char **words) {
                 q.parallel_for(items, [=](id<1> i) { data[i] += n; });
         q.wait();
         const std::chrono::duration<double> took = std::chrono::steady_clock::now() - start;
-        if (repeat >= 0) std::printf("%.9f\n", took.count());
+        if (warming < 0) std::printf("%.9f\n", took.count()), repeat++;
+        warming -= took.count();
     }
     q.copy(data + items - 1, &last, 1).wait();
     return last != (work == "long" ? churn(items, turns) : expected);

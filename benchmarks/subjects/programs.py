@@ -19,20 +19,23 @@ def measure(bench):
     binary = programs.compile_sycl(source, Path(bench.scratch, "program"), "-O2")
     own = os.environ | {"OCL_ICD_FILENAMES": str(icpx.parents[1] / "lib/libintelocl.so")}
 
+    # The program takes the daemon's spare worker, and the next takes a core while it starts.
+    warming = bench.pick(sycl=2.5, cuda=2.5, quick=0)
+
     def direct(*words):
-        command = [binary, *map(str, words)]
+        command = [binary, *map(str, [*words, warming])]
         return _median(subprocess.check_output(command, env=own, text=True))
 
     with bench.daemon() as daemon:
 
         def served(*words):
-            return _median(programs.run(daemon, [binary, *words])[0])
+            return _median(programs.run(daemon, [binary, *words, warming])[0])
 
         rounds, seconds = bench.pick(sycl=(3, 1), cuda=(3, 1), quick=(1, 0.05))
         items = int(seconds / direct("long", 1, 1 << 14) * 16) << 10
         for work, words, most in [
             ("kernq exec: one-second kernels", ("long", 2, max(items, 1024)), 1.05),
-            ("kernq exec: 1,000 launches and one wait", ("many", 9, 1000), 3),
+            ("kernq exec: 1,000 launches and one wait", ("many", 41, 1000), 3),
         ]:
             ways = {"served": partial(served, *words), "direct": partial(direct, *words)}
             times = interleave(ways, rounds, warm=0)

@@ -31,7 +31,7 @@ CHUNK = 64 << 20
 SEARCHED = 256 << 10
 """How much of an upload is searched for the program's own addresses."""
 
-_MOST_AT_ONCE = 256
+_MOST_AT_ONCE = 1024
 _COMPARED = 1 << 20
 _INLINE = min(BATCH_BYTES, 1 << 20)
 _GAP_PAGES = 8  # Changed pages that are this close travel together.
@@ -70,6 +70,8 @@ class Device:
 
         largest = max(step.size + len(step.scalars) for step in steps.values())
         count = max(1, min(_MOST_AT_ONCE, _INLINE // (largest or 1)))
+        # The round's end sends them at once, so small first batches would gain nothing.
+        self._commands.room = max(self._commands.room, _MOST_AT_ONCE)
         for at in range(0, len(row), count):
             part = row[at : at + count]
             self._commands.add(partial(put, part), largest * len(part))
