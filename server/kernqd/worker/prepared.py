@@ -66,7 +66,7 @@ def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:
     """Return 0 for a launch that must be sliced.
 
     A kernel with a loop may take any time, so nothing is queued behind it. On a CPU launching
-    ahead gains nothing, and without it a crash can be laid at the very step.
+    ahead gains little, and without it a crash can be laid at the very step.
     """
     shape, device = step.geometry, config.device
     groups = prod(shape.groups)
