@@ -30,8 +30,8 @@ def make_pausable(module: Module) -> tuple[Module, dict[str, Frame | str]]:
     outcomes: dict[str, Frame | str] = {}
     for entry in module.entry_points:
         try:
-            made = _pausable(module, builder, calls, entry.function)
-            functions[entry.function], outcomes[entry.symbol] = made
+            made, outcomes[entry.symbol] = _pausable(module, builder, calls, entry.function)
+            functions |= made
         except UntranslatableError as error:
             outcomes[entry.symbol] = str(error)
     if not any(isinstance(outcome, Frame) for outcome in outcomes.values()):
@@ -42,15 +42,14 @@ def make_pausable(module: Module) -> tuple[Module, dict[str, Frame | str]]:
 
 def _pausable(
     module: Module, builder: Builder, calls: Calls, kernel: int
-) -> tuple[Function, Frame | str]:
-    original = module.functions[kernel]
+) -> tuple[dict[int, Function], Frame | str]:
     calls.refuse_hidden_loops(kernel)
     if kernel not in calls.looping:
-        return original, ""
-    body = promote(flatten(module, builder, calls, original)).with_simple_loops()
+        return {}, ""
+    body = promote(flatten(module, builder, calls, module.functions[kernel])).with_simple_loops()
     body, tags = Values(body, calls).with_tags()
     if not (long := long_loops(body, calls)):
-        return original, ""
+        return {}, ""
     calls.refuse_obstacles(kernel)
     values = Values(body, calls)
     plan = Plan(body, calls, values, long)

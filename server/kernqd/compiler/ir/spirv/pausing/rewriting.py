@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from kernqd.compiler.ir.flow import Loop
 from kernqd.compiler.ir.spirv.module import Function, Instruction
@@ -22,7 +23,9 @@ from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.pausing import Frame
 
 
-def rewrite(body: Body, values: Values, plan: Plan, state: State) -> tuple[Function, Frame]:
+def rewrite(
+    body: Body, values: Values, plan: Plan, state: State
+) -> tuple[dict[int, Function], Frame]:
     return _Rewriter(body, values, plan, state).rewrite()
 
 
@@ -44,7 +47,7 @@ class _Rewriter:
         self._openings = {label: self._new_id() for label in (*plan.stops, *self._heads)}
         """Where such a block's own instructions begin, after its stop or its route."""
 
-    def rewrite(self) -> tuple[Function, Frame]:
+    def rewrite(self) -> tuple[dict[int, Function], Frame]:
         body, code = self._body, self._code
         code.label(self._new_id())
         code.body += (each for each in body.blocks[body.entry] if each.op == Op.VARIABLE)
@@ -63,8 +66,8 @@ class _Rewriter:
         header, room = body.function.header, self._scheduler.room
         parameters = [*body.function.parameters, *room.parameters]
         function = code.function(header.result, header.type, header.operands[0], parameters)
-        ordered = Body(body.module, body.builder, function)
-        return Function(function.header, parameters, [each for _, each in ordered]), room.frame
+        ordered = [each for _, each in Body(body.module, body.builder, function)]
+        return room.functions | {header.result: replace(function, body=ordered)}, room.frame
 
     def _way_to(self, stop: Stop) -> list[Loop]:
         return [loop for loop in self._body.loops_around(stop.block) if loop is not stop.loop]

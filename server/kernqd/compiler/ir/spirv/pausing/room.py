@@ -11,11 +11,11 @@ from contextlib import contextmanager
 
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.spirv.layout import Layout, round_up
-from kernqd.compiler.ir.spirv.opcodes import Access, BuiltIn, Op, Scope, Semantics, Storage
+from kernqd.compiler.ir.spirv.opcodes import Access, BuiltIn, Control, Op, Scope, Semantics, Storage
 from kernqd.compiler.ir.spirv.pausing.body import Body
 from kernqd.compiler.ir.spirv.pausing.frames import Variable
-from kernqd.compiler.ir.spirv.pausing.state import State
-from kernqd.compiler.ir.spirv.writer import Writer, parameter
+from kernqd.compiler.ir.spirv.pausing.state import Array, State
+from kernqd.compiler.ir.spirv.writer import Library, Writer, parameter
 from kernqd.protocol import marks, pausing
 from kernqd.protocol.pausing import ALIGNMENT, Field, Frame
 
@@ -23,9 +23,14 @@ _MAX_ITEM_BYTES = 64 << 10
 
 
 class Room:
-    def __init__(self, code: Writer, body: Body, state: State, frame: Sequence[Variable]) -> None:
+    def __init__(
+        self, code: Writer, body: Body, state: State, frame: Sequence[Variable], board: Array
+    ) -> None:
         self._code, self._body, self._state = code, body, state
+        self._local = [board, *state.local]
         builder = code.builder
+        self._library = Library(builder)
+        self.functions = self._library.functions
         self._bytes = code.pointer_type(code.byte)
         self.parameters = [
             parameter(builder, self._bytes),
@@ -39,7 +44,7 @@ class Room:
         self._cell_bytes = sum(layout.size for _, layout in self._frame)
         self.frame = Frame(
             round_up(self._cell_bytes + sum(each.size for each in state.private), ALIGNMENT),
-            round_up(sum(each.size for each in state.local), ALIGNMENT),
+            round_up(sum(each.size for each in self._local), ALIGNMENT),
             state.portable,
         )
         if self.frame.item_bytes > _MAX_ITEM_BYTES:
@@ -80,19 +85,13 @@ class Room:
     def claim(self, order: Variable) -> None:
         """If the group has no slot, try for one. If it then has one, mark it as paused."""
         code, builder = self._code, self._code.builder
-        narrow, slots = builder.integer_type(32), self.field(Field.SLOTS)
-        key = code.add(self.field(Field.FIRST_KEY), self._group())
-        relaxed, free = builder.integer(32, Semantics.RELAXED), builder.integer(32, 0)
-        with (
-            code.count(code.number(0), slots, code.number(1)) as attempt,
-            code.when(code.equals(order.get(), pausing.FRESH)),
-        ):
-            slot = code.size(Op.U_MOD, code.add(key, attempt), slots)
-            owner = (self._word(code.number(0), slot), builder.integer(32, Scope.DEVICE))
-            swap = (relaxed, relaxed, code.value(Op.U_CONVERT, narrow, key), free)
-            found = code.value(Op.ATOMIC_COMPARE_EXCHANGE, narrow, *owner, *swap)
-            with code.when(code.truth(Op.I_EQUAL, found, free)):
-                order.set(code.add(slot, code.number(pausing.FIRST_SLOT)))
+        with code.when(code.equals(order.get(), pausing.FRESH)):
+            key = code.add(self.field(Field.FIRST_KEY), self._group())
+            numbers = ((code.word, each) for each in (self.field(Field.SLOTS), key))
+            arguments = [(self._bytes, self._room), *numbers]
+            # Intel's CPU driver would not vectorise a kernel that had this loop inlined.
+            control = Control.DONT_INLINE
+            order.set(self._library.call(code, _claim, code.word, arguments, control, _claim))
         with code.when(code.negate(code.equals(order.get(), pausing.FRESH))):
             own = code.add(self._group(), code.number(marks.FIRST_GROUP))
             for offset, mark in ((own, marks.PAUSED), (code.number(marks.ANY), 1)):
@@ -107,8 +106,8 @@ class Room:
         x, y, z = code.built_in(BuiltIn.WorkgroupSize)
         item, items = self.item(), code.size(Op.I_MUL, code.size(Op.I_MUL, x, y), z)
 
-        def copy_local(pointer: int, place: int, size: int) -> None:
-            pointer = self._as_bytes(pointer)
+        def copy_local(pointer: int, type_id: int, place: int, size: int) -> None:
+            pointer = self._as_bytes(pointer, type_id, Storage.WORKGROUP)
             with code.count(item, size, items) as index:
                 local_bytes = code.pointer_type(code.byte, Storage.WORKGROUP)
                 near = code.value(Op.PTR_ACCESS_CHAIN, local_bytes, pointer, index)
@@ -122,12 +121,13 @@ class Room:
 
         self._transfer_frame(frame_of(item), saves)
         place = slot
-        for pointer, size in state.local:
-            copy_local(pointer, place, code.number(size))
+        for pointer, type_id, size in self._local:
+            copy_local(pointer, type_id, place, code.number(size))
             place = self._at(place, code.number(size))
         place = frame_of(items)
         for lane, pointer in enumerate(state.local_arguments, Field.EXTRA):
-            copy_local(pointer, place, size := self.field(lane))
+            type_id = self._body.definitions[pointer].type
+            copy_local(pointer, type_id, place, size := self.field(lane))
             place = self._at(place, size)
 
     def _transfer_frame(self, frame: int, saves: bool) -> None:
@@ -142,8 +142,9 @@ class Room:
             else:
                 variable.set(code.value(Op.LOAD, variable.type, place, *access))
             offset += size
-        for pointer, size in self._state.private:
-            near, far = self._as_bytes(pointer), self._at(frame, code.number(offset))
+        for pointer, type_id, size in self._state.private:
+            near = self._as_bytes(pointer, type_id, Storage.FUNCTION)
+            far = self._at(frame, code.number(offset))
             if size:
                 sides = (far, near) if saves else (near, far)
                 code.do(Op.COPY_MEMORY_SIZED, *sides, code.number(size))
@@ -162,7 +163,21 @@ class Room:
         at = self._at(self._room, code.add(offset, code.size(Op.I_MUL, index, code.number(4))))
         return code.value(Op.BITCAST, code.pointer_type(code.builder.integer_type(32)), at)
 
-    def _as_bytes(self, pointer: int) -> int:
-        code, declared = self._code, self._body.type_of(pointer)
-        wanted = code.pointer_type(code.byte, declared.operands[0])
-        return pointer if wanted == declared.result else code.value(Op.BITCAST, wanted, pointer)
+    def _as_bytes(self, pointer: int, type_id: int, storage: Storage) -> int:
+        wanted = self._code.pointer_type(self._code.byte, storage)
+        return pointer if wanted == type_id else self._code.value(Op.BITCAST, wanted, pointer)
+
+
+def _claim(code: Writer, room: int, slots: int, key: int) -> None:
+    builder, narrow = code.builder, code.builder.integer_type(32)
+    owners = code.value(Op.BITCAST, code.pointer_type(narrow), room)
+    relaxed, free = builder.integer(32, Semantics.RELAXED), builder.integer(32, 0)
+    swap = (relaxed, relaxed, code.value(Op.U_CONVERT, narrow, key), free)
+    with code.count(code.number(0), slots, code.number(1)) as attempt:
+        slot = code.size(Op.U_MOD, code.add(key, attempt), slots)
+        owner = code.value(Op.PTR_ACCESS_CHAIN, code.pointer_type(narrow), owners, slot)
+        scope = builder.integer(32, Scope.DEVICE)
+        found = code.value(Op.ATOMIC_COMPARE_EXCHANGE, narrow, owner, scope, *swap)
+        with code.when(code.truth(Op.I_EQUAL, found, free)):
+            code.leave(code.word, code.add(slot, code.number(pausing.FIRST_SLOT)))
+    code.leave(code.word, code.number(pausing.FRESH))

@@ -25,13 +25,14 @@ from kernqd.compiler.ir.spirv.pausing.body import Body
 from kernqd.compiler.ir.spirv.pausing.frames import Frames, Variable
 from kernqd.compiler.ir.spirv.pausing.plan import Party, Phase, Plan
 from kernqd.compiler.ir.spirv.pausing.room import Room
-from kernqd.compiler.ir.spirv.pausing.state import Cell, State
+from kernqd.compiler.ir.spirv.pausing.state import Array, Cell, State
 from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol import pausing
 from kernqd.protocol.pausing import MAX_FUEL, Field
 
 # These are beyond the number of any stop, and of any rank.
-_START, _RESTORE, _HELD, ENDED = range(0xFFFC, 0x10000)
+_HELD, ENDED = 0xFFFE, 0xFFFF
+_START = 0
 # A work-item's bid to lead is its rank, then the fuel that it has left, and then its number.
 _RANK_SHIFT, _FUEL_SHIFT = 48, 16
 
@@ -52,45 +53,42 @@ class Scheduler:
         self.fuel = {nest: Variable(code, narrow) for nest in (None, *plan.nests)}
         """The group's, and the work-item's own for each nest."""
         self._polled = Variable(code, narrow)  # the last stop that was served, if it polls
-        self._is_held = Variable(code, builder.type(Op.TYPE_BOOL))
-        self._frame = [self.stop, self._polled, *frames.cells.values()]
-        self.room = Room(code, body, state, self._frame)
+        self._is_held = Variable(code, narrow)
         self.label = builder.new_id()
         """Where a work-item goes once it has filled its frame."""
 
         self._shared = [cell for cell in state.cells if cell.is_shared]
-        length = code.number(_Board.SHARED + len(self._shared))
+        places = _Board.SHARED + len(self._shared)
+        length = code.number(places)
         board = code.pointer_type(builder.type(Op.TYPE_ARRAY, code.word, length), Storage.WORKGROUP)
         self._board = builder.new_id()
         builder.preamble.append(Instruction(Op.VARIABLE, (Storage.WORKGROUP,), board, self._board))
+        self._frame = [self.stop, self._polled, self._is_held, *frames.cells.values()]
+        self.room = Room(code, body, state, self._frame, Array(self._board, board, 8 * places))
 
     def write(self, start: int, resumptions: dict[Phase, int]) -> None:
         """Go on from the kernel's first block. The labels are those of the code to run."""
         code, room, new_id = self._code, self.room, self._code.builder.new_id
         order, following = Variable(code, code.word), Variable(code, self._narrow)
-        for variable in (*self._frame, self._is_held):
+        for variable in self._frame:
             variable.clear()
         room.read_order(order)
         with code.when(code.equals(order.get(), pausing.LEAVE)):
             code.do(Op.RETURN)
-        is_fresh = code.equals(order.get(), pausing.FRESH)
-        first = (self._small(_START), self._small(_RESTORE))
-        following.set(code.value(Op.SELECT, self._narrow, is_fresh, *first))
+        following.set(self.opaque(_START))
         self.fuel[None].set(self._full_fuel())
+        with code.when(code.negate(code.equals(order.get(), pausing.FRESH))):
+            room.transfer(order.get(), saves=False)
+            self._barrier()
+            following.set(self._narrowed(self._read(_Board.STOP)))
 
-        top, restore = new_id(), new_id()
+        top = new_id()
         code.do(Op.BRANCH, top)
         code.label(top)
         for nest in self._plan.nests:
             self.fuel[nest].set(self._full_fuel())
         cases = [(s.number, label) for phase, label in resumptions.items() for s in phase.stops]
-        words = (word for case in (*cases, (_RESTORE, restore)) for word in case)
-        code.do(Op.SWITCH, following.get(), start, *words)
-
-        code.label(restore)
-        room.read_order(order)
-        room.transfer(order.get(), saves=False)
-        code.do(Op.BRANCH, self.label)
+        code.do(Op.SWITCH, following.get(), start, *(word for case in cases for word in case))
 
         code.label(self.label)
         spent = self._spent()
@@ -103,6 +101,16 @@ class Scheduler:
         following.set(self._narrowed(self._read(_Board.STOP)))
         self.fuel[None].set(self._narrowed(self._read(_Board.FUEL)))
         code.do(Op.BRANCH, top)
+
+    def opaque(self, number: int) -> int:
+        """Give a number that the driver cannot know.
+
+        Otherwise it may jump straight to where the number leads, which is into the middle of a
+        loop, and then refuse to vectorise what it has made.
+        """
+        code = self._code
+        zero = code.size(Op.SHIFT_RIGHT_LOGICAL, self.room.field(Field.FUEL), code.number(32))
+        return code.value(Op.I_ADD, self._narrow, self._narrowed(zero), self._small(number))
 
     def shared(self, cell: Cell) -> int:
         """Read the leader's value. It stays on the board until the whole group has stopped."""
@@ -120,7 +128,7 @@ class Scheduler:
         place = code.value(Op.I_SUB, self._narrow, self.stop.get(), self._small(first))
         tests = [code.less(place, self._small(len(phase.stops)))]
         if phase.party == Party.SUB_GROUP:
-            tests.append(code.negate(self._is_held.get()))
+            tests.append(code.truth(Op.I_EQUAL, self._is_held.get(), self._small(0)))
         for cell, _ in self._state.kept[phase].values():
             if cell.is_shared:
                 own = self._frames.cells[cell].get()
@@ -169,7 +177,7 @@ class Scheduler:
             last = code.value(Op.GROUP_U_MIN, narrow, sub_group, GroupOperation.REDUCE, stop)
             place = code.value(Op.I_SUB, narrow, stop, self._small(min(meetings)))
             is_held = code.both(code.less(place, self._small(len(meetings))), code.less(last, stop))
-            self._is_held.set(is_held)
+            self._is_held.set(code.value(Op.SELECT, narrow, is_held, *map(self._small, (1, 0))))
             rank = code.value(Op.SELECT, narrow, is_held, self._small(_HELD), rank)
         return rank
 

@@ -38,6 +38,7 @@ class Array(NamedTuple):
     """Private or local memory that is saved as it is."""
 
     pointer: int
+    type: int  # the pointer's
     size: int
 
 
@@ -190,7 +191,7 @@ class State:
         if pointee not in self.layouts:
             raise UntranslatableError("it keeps an event, an image or a sampler in an array")
         self._check_address(Contents(pointer), pointee)
-        return Array(pointer, self.layouts[pointee].size)
+        return Array(pointer, self._body.definitions[pointer].type, self.layouts[pointee].size)
 
     def _check_address(self, value: int | Contents, type_id: int) -> None:
         """Look for an address in what will be saved as it is."""
