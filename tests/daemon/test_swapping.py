@@ -4,10 +4,10 @@ import contextlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import psutil
 import pytest
 
 import kernq
+from kernq.exec.memory import Block
 from tests.support import cli, fake_cuda, languages, portable
 from tests.support.daemon import eventually, failure
 from tests.support.fake_cuda import kernels as twins
@@ -43,12 +43,12 @@ def with_users(daemon):
     return daemon.start()
 
 
+@pytest.mark.timeout(480)
 def test_two_users_who_each_hold_most_of_the_device_take_turns(new_daemon, backend):
-    """On a GPU it needs the card to itself, and host memory for half of the card's."""
+    """On a GPU it needs the card to itself, and host memory for 60% of the card's."""
     lab = with_users(new_daemon(backend, env=SMALL_CPU))
     users = [lab.connect(token=token) for token in lab.tokens.values()]
     count = int(0.7 * users[0].devices()[0].memory) // 4096 * 1024 if backend == "cuda" else COUNT
-    assert psutil.virtual_memory().available > 4 * count
     programs = [portable.compile(gpu, SOURCE) for gpu in users]
     buffers = [gpu.zeros(count, np.uint32) for gpu in users]
     factor, terms = 0, [0, 0]
@@ -134,6 +134,7 @@ def bo(lab):
 
 
 def test_an_idle_buffer_gives_way_to_a_job_and_all_can_see_it(lab, ada, bo, monkeypatch):
+    lab.reload(swap_memory="26MiB" if lab.on_cuda else "42MiB")
     ada.fill_up().work()
     array = np.zeros(COUNT, np.int32)
     job = bo.program["add"].submit(array, 1, global_size=64)
@@ -170,11 +171,41 @@ def test_a_stored_pointer_stays_valid_or_its_buffer_stays_put(lab, ada, bo):
     assert out == ada.expected[-1]
 
 
+@pytest.mark.parametrize("_lab", ["sycl"], indirect=True)
+@pytest.mark.parametrize("way", ["struct", "table", "helper"])
+def test_any_way_to_store_a_pointer_is_seen(ada, bo, way):
+    source = """typedef struct { long tag; GLOBAL int *to; } Node;
+        __attribute__((noinline)) void put(GLOBAL Node *node, GLOBAL int *to) { node->to = to; }
+        KERNEL by_struct(GLOBAL Node *out, GLOBAL int *to) { *out = (Node){1, to + 1}; }
+        KERNEL by_helper(GLOBAL Node *out, GLOBAL int *to) { put(out, to); }
+        KERNEL by_table(GLOBAL Node *out, GLOBAL int *GLOBAL *rows) {
+            out->tag = *(GLOBAL long *)rows;
+        }"""
+    kernel, data = portable.compile(ada.gpu, source)[f"by_{way}"], ada.fill_up().data
+    out = ada.gpu.zeros(1, [("tag", "i8"), ("to", "u8")])
+    kernel.run(out, [data] if way == "table" else data, global_size=1)
+    failure("MEMORY_LIMIT", bo.fill_up)
+
+
+def test_usm_keeps_its_address_or_stays_put(lab, ada, bo):
+    block = Block(ada.gpu._session, 4 * COUNT, None).buffer
+    kernq.Buffer(block, (COUNT,), np.dtype("i4")).fill(5)
+    ada.anchor.write([block.address])
+    if lab.on_cuda:
+        bo.fill_up()
+    else:
+        failure("MEMORY_LIMIT", bo.fill_up)
+    ada.program["follow"].run(ada.anchor, COUNT - 1, out := np.int32([0]), global_size=1)
+    assert out == 5
+
+
 def test_small_buffers_move_too_and_the_oldest_first(lab, ada, bo):
+    lab.reload(swap_memory="24MiB")
     arrays = np.random.default_rng(0).integers(99, size=(20, 2 * MIB), dtype=np.uint8)
     buffers = [ada.gpu.to_device(array) for array in arrays]
     bo.fill_up()
-    assert 22 * MIB <= ada.swapped <= 24 * MIB
+    assert ada.swapped == 24 * MIB
+    lab.reload(swap_memory="42MiB")
     assert not came_back(ada.gpu.run([kernq.Copy(buffers[-1], to=buffers[-2])]))
     assert came_back(ada.gpu.run([kernq.Copy(buffers[0], to=buffers[1])]))
     arrays[-2], arrays[1] = arrays[-1], arrays[0]

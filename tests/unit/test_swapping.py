@@ -10,7 +10,7 @@ import pytest
 from kernq.errors import Error, Reason
 from kernqd.core.scheduling.claims import STEP_BYTES, BufferClaim, Claim
 from kernqd.core.scheduling.memory import MemoryLedger, size_on_device
-from kernqd.core.scheduling.swapping import LEAST_TENURE, TENURE_FACTOR, Swapper
+from kernqd.core.scheduling.swapping import HEADROOM_SHARE, LEAST_TENURE, TENURE_FACTOR, Swapper
 
 GIB, GRAIN = 1 << 30, 64 << 20
 CAPACITY, RATE, SECONDS = 20 * GIB, 4 * GIB, 600
@@ -31,7 +31,7 @@ class World:
         self.swapper = Swapper(self.ledger, self)
         self.now = self.moving_seconds = 0.0
         self.granted, self.callbacks, self.used, self.refused = [], {}, {}, []
-        self.moved = self.most_on_host = 0
+        self.moved = self.most_on_host = self.most_held = 0
         self._agenda, self._order, self._again = [], itertools.count(), None
 
     def swap_room(self, user):
@@ -130,6 +130,7 @@ class World:
         assert (+ledger.held, +ledger.on_host) == (+held, +on_host)
         assert max(held.total(), *owned.values(), 0) <= CAPACITY
         assert max(on_host.values(), default=0) <= self.swap_memory
+        self.most_held = max(self.most_held, held.total())
         self.most_on_host = max(self.most_on_host, on_host.total())
 
 
@@ -207,14 +208,15 @@ def test_busy_users_take_turns_and_spend_little_of_the_time_moving(seed):
 
 
 def test_only_what_is_lacking_moves_and_the_host_never_holds_both_users():
-    world = World(host_memory=9 * GIB)
+    world, lacking = World(host_memory=10 * GIB), 8 * GIB + HEADROOM_SHARE * CAPACITY
     ada, bo = two_users(world)
     world.run()
-    assert (ada.on_host, bo.pushed_out) == (8 * GIB, 8 * GIB)
-    job = world.job("ada", [ada], 1)
+    assert (ada.on_host, bo.pushed_out) == (lacking, lacking)
+    world.most_held, job = 0, world.job("ada", [ada], 1)
     world.run()
-    assert (ada.on_host, bo.on_host, job.brought_back) == (0, 8 * GIB, 8 * GIB)
-    assert world.most_on_host <= 8 * GIB + 3 * STEP_BYTES
+    assert (ada.on_host, bo.on_host, job.brought_back) == (0, lacking, lacking)
+    assert world.most_on_host <= lacking + 3 * STEP_BYTES
+    assert world.most_held == CAPACITY * (1 - HEADROOM_SHARE)
 
 
 def test_the_least_recently_used_goes_first_and_a_running_job_keeps_what_it_can_reach():
@@ -227,13 +229,13 @@ def test_the_least_recently_used_goes_first_and_a_running_job_keeps_what_it_can_
     first = world.buffer("bo", 8 * GIB)
     world.run(until=10)
     assert first in world.granted
-    assert [b.on_host for b in (reachable, old, new, named)] == [0, 4 * GIB, 0, 0]
+    assert [b.on_host / GIB for b in (reachable, old, new, named)] == [0, 4, 1.25, 0]
     second, ends = world.buffer("bo", 8 * GIB), []
     world.loop("ada", [reachable], 1, 0, ends)
     world.run(until=3000)
     assert second not in world.granted
     assert len(ends) > 2900  # A claim that must wait anyway holds up no job.
-    assert not new.on_host
+    assert new.on_device
     world.run(until=3610)
     assert second in world.granted
 

@@ -19,6 +19,7 @@ class Claim:
     lasting: bool  # held until the user lets go, like a buffer, and not just until a job ends
     needs: Collection[BufferClaim] = ()  # must be on the device for as long as this is granted
     follows: Hashable = None  # so must every exposed buffer of this address space
+    headroom: int = 0  # more bytes that must be free before it is granted
     brought_back: int = 0  # bytes that were moved for its sake
     pushed_out: int = 0
 

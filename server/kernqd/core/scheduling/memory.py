@@ -178,7 +178,7 @@ class MemoryLedger:
                     continue
                 if self.blocked and self._must_yield(claim):
                     continue
-                if claim.size > self.free or self.away(claim):
+                if claim.size + claim.headroom > self.free or self.away(claim):
                     blocked_users.add(claim.user)
                     self.blocked.append(claim)
                     continue

@@ -17,6 +17,9 @@ from typing import NamedTuple
 from kernqd.core.scheduling.claims import STEP_BYTES, BufferClaim, Claim, Host, Move, cover
 from kernqd.core.scheduling.memory import MemoryLedger, Settled, size_on_device
 
+HEADROOM_SHARE = 1 / 16
+"""Once buffers leave, this much of the device is cleared too, for users that no ledger knows."""
+
 TENURE_FACTOR = 5
 LEAST_TENURE = 2.0
 PAUSE_SECONDS = 0.25
@@ -65,8 +68,10 @@ class Swapper:
                 self._end_wait(claim, not refusal, now)
             self._waits = {c: wait for c, wait in self._waits.items() if c in ledger.waiting}
             before, self._wakes = ledger.yielding, []
+            headroom = {claim: claim.headroom for claim in ledger.blocked}
             moves += self._plan(now)
-            if news or any(buffer not in ledger.yielding for buffer in before):
+            eased = any(claim.headroom < old for claim, old in headroom.items())
+            if news or eased or any(buffer not in ledger.yielding for buffer in before):
                 continue
             if ledger.moves or self._wakes or self._in_the_making():
                 break
@@ -86,7 +91,11 @@ class Swapper:
                 self._waits[claim] = _Wait(now, set(ledger.passing))
             wait, first = self._waits[claim], claim is ledger.blocked[0]
             candidates = self._candidates(claim, spared, now)
-            if (victims := self._victims(claim, candidates, ledger.passing)) is not None:
+            victims, surplus = self._victims(claim, candidates, ledger.passing)
+            had_headroom, claim.headroom = claim.headroom, 0
+            if surplus >= 0:
+                if victims or had_headroom:
+                    victims = self._with_headroom(claim, candidates, victims)
                 yielding.update(victims)
                 wait.moving_since = now if wait.moving_since is None else wait.moving_since
                 wait.was_first |= first
@@ -94,7 +103,8 @@ class Swapper:
             if first:
                 # While an old job stands in its way, holding up new ones would gain nothing.
                 seniors = wait.seniors & ledger.passing
-                yielding.update(self._victims(claim, candidates, seniors) or ())
+                victims, surplus = self._victims(claim, candidates, seniors)
+                yielding.update(victims if surplus >= 0 else ())
             spared.update(ledger.needed_by(claim))
         return []
 
@@ -118,9 +128,12 @@ class Swapper:
         return sorted((b for b in buffers if b.user not in protected), key=busy.__contains__)
 
     def _victims(
-        self, claim: Claim, candidates: list[BufferClaim], jobs: Collection[Claim]
-    ) -> dict[BufferClaim, int] | None:
-        """Return what must leave for the claim to fit beside these jobs, or None if it cannot."""
+        self, claim: Claim, candidates: list[BufferClaim], jobs: Collection[Claim], more: int = 0
+    ) -> tuple[dict[BufferClaim, int], int]:
+        """Choose what is to leave for the claim and `more` bytes to fit beside these jobs.
+
+        Return also the bytes that the claim would leave free, which are negative if it cannot fit.
+        """
         ledger = self._ledger
         ending = sum(size_on_device(job) for job in ledger.passing if job not in jobs)
         leaving = sum(max(0, -move.gain) for u, move in ledger.moves.items() if u != claim.user)
@@ -128,21 +141,32 @@ class Swapper:
         busy = self._held_by(jobs) if candidates else set()
         idle = (buffer for buffer in candidates if buffer.last_used and buffer not in busy)
         returning = sum(buffer.on_host for buffer in ledger.away(claim))
-        victims = cover(shortfall, idle, self._host, returning)
-        return victims if sum(victims.values()) >= shortfall else None
+        victims = cover(shortfall + more, idle, self._host, returning)
+        return victims, sum(victims.values()) - shortfall
+
+    def _with_headroom(
+        self, claim: Claim, candidates: list[BufferClaim], least: dict[BufferClaim, int]
+    ) -> dict[BufferClaim, int]:
+        """Take what headroom is to be had without moving any other large buffer whole."""
+        most = int(HEADROOM_SHARE * self._ledger.capacity)
+        candidates = [buffer for buffer in candidates if buffer in least or buffer.grain <= most]
+        victims, surplus = self._victims(claim, candidates, self._ledger.passing, most)
+        claim.headroom = max(0, min(most, surplus))
+        return victims if surplus >= 0 else least
 
     def _step(self, claim: Claim, victims: dict[BufferClaim, int]) -> list[Move]:
         """Begin the next move each way."""
         ledger, moves = self._ledger, []
+        free = ledger.free - claim.headroom
         for buffer in () if claim.user in ledger.moves else ledger.away(claim):
-            reach = buffer.on_device + min(ledger.free, max(STEP_BYTES, buffer.grain))
+            reach = buffer.on_device + min(free, max(STEP_BYTES, buffer.grain))
             target = buffer.size if reach >= buffer.size else reach - reach % buffer.grain
             if target > buffer.on_device:
                 moves.append(self._begin(buffer, target))
                 claim.brought_back += moves[-1].gain
                 break
         # If more left than came back, the host would have to hold both users' memory at once.
-        if claim.user in ledger.moves and ledger.free > STEP_BYTES:
+        if claim.user in ledger.moves and free - sum(move.gain for move in moves) > STEP_BYTES:
             return moves
         for buffer, size in victims.items():
             if buffer.user not in ledger.moves:
