@@ -14,7 +14,7 @@ from benchmarks.harness.timing import calibrate, sleep_until, timed
 
 LEAD = 0.02  # for every process to hear when to start
 
-_ROUNDS = 2000
+ROUNDS = 2000
 _PERIOD = 0.05
 
 
@@ -47,7 +47,7 @@ class PlainProcess:
     def __init__(self, backend, device=None):
         self._device = device or direct(backend)
         answers = np.arange(1, GROUP + 1, dtype=np.uint32)
-        for _ in range(_ROUNDS):
+        for _ in range(ROUNDS):
             answers ^= answers << 13
             answers ^= answers >> 17
             answers ^= answers << 5
@@ -77,7 +77,7 @@ class PlainProcess:
 
     def _churn(self, groups):
         launch = self._device.launcher("churn", (groups * GROUP,), (GROUP,))
-        return timed(launch, self._answers, self._tally, _ROUNDS)
+        return timed(launch, self._answers, self._tally, ROUNDS)
 
     def _newly_done(self):
         done, wrong = self._device.get(self._tally, np.int32).tolist()
@@ -94,7 +94,7 @@ class User(PlainProcess):
         """Keep so many jobs queued, and cancel them on time. The device counts what really ran."""
         client, queue = self._device.client, deque()
         sizes = {"global_size": groups * GROUP, "local_size": GROUP}
-        step = self._device.program[kernel].step(self._answers, self._tally, _ROUNDS, **sizes)
+        step = self._device.program[kernel].step(self._answers, self._tally, ROUNDS, **sizes)
         self._newly_done()
         charged = client.usage()[0].device_seconds
         sleep_until(start)

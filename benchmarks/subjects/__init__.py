@@ -8,6 +8,7 @@ NAMES = (
     "long_groups",
     *OVERHEAD,
     "sharing",
+    "checkpoints",
     "startup",
     "python_kernels",
     "transfers",

@@ -171,6 +171,7 @@ def test_detached_jobs_on_one_buffer_keep_their_order_through_everything(daemon,
     last = gpu.submit(work.on(state), detach=True)
     until_done(first, 0.2)
     daemon.restart()
+    assert daemon.connect().buffer("state").read(wait=False).all()
     until_done(first, 0.6)
     kill_workers(daemon)
     until_done(last, 0.2)

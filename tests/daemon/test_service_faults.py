@@ -43,7 +43,7 @@ def test_printed_text_is_kept_within_the_quota_and_outlasts_a_restart(new_daemon
     daemon = new_daemon(result_space=250_000).start()
     gpu = daemon.connect()
     say, endure = portable.compile(gpu, SAY)["say"], portable.compile(gpu)["endure"]
-    endless = endure.step(gpu.zeros(1, "u4"), global_size=1 << 36, local_size=64)
+    endless = endure.step(np.zeros(1, "u4"), global_size=1 << 36, local_size=64)
     failed = gpu.submit([say.step(0, global_size=100), endless], detach=True, time_limit=1)
     said = failure("TIME_LIMIT", failed.result).details["output"]
     whole, cut = (say.submit(tag, global_size=100, detach=True) for tag in (1, 2))

@@ -28,6 +28,7 @@ def test_a_short_soak(backend):
         processes=1,
         backend=backend,
         laps=2,
+        restarts=2,
         drop_seconds=1,
         outages=0,
         hang_seconds=60,
@@ -35,7 +36,7 @@ def test_a_short_soak(backend):
     )
     figures = soak(plan)
     assert not figures["faults"], "\n".join(figures["faults"])
-    assert figures["checked_by_kind"].keys() == {round.__name__ for round in WEIGHTS}
+    assert figures["checked_by_kind"].keys() == {"restarts", *(round.__name__ for round in WEIGHTS)}
     assert figures["mishaps"].keys() & {"workers killed", "compilers killed"}
 
 

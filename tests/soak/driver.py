@@ -11,7 +11,7 @@ from dataclasses import asdict
 from pathlib import Path
 
 from kernqd.daemon.state.accounts import Accounts, new_account
-from tests.soak import crowd, gauges
+from tests.soak import crowd, gauges, restarts
 from tests.soak.session import Tally
 from tests.support.daemon import Daemon
 
@@ -36,7 +36,7 @@ def soak(plan, **settings):
     }
     daemon = Daemon(folder, {"TMPDIR": str(folder / "tmp")}, **own | settings)
     tokens = _add_users(daemon, plan.users)
-    tally, rests, worked = Tally(), [], 0.0
+    tally, rests, worked, earlier = Tally(), [], 0.0, None
     device = {"before": gauges.device_mib(plan)}
     try:
         daemon.start()
@@ -52,6 +52,10 @@ def soak(plan, **settings):
                 break
             rests.append(gauges.rest(daemon, plan, tally.faults))
             print(f"lap {lap}: {tally.checked.total()} jobs, {rests[-1]}", file=sys.stderr)
+        if plan.restarts and not tally.faults:
+            earlier = daemon.events("job ended", "worker died")  # A start begins a new log.
+            tally.add(restarts.lap(plan, daemon, tokens))
+            gauges.rest(daemon, plan, tally.faults)
     finally:
         try:
             daemon.stop()
@@ -60,10 +64,11 @@ def soak(plan, **settings):
     gauges.settled(lambda: gauges.device_mib(plan) <= device["before"] + gauges.DEVICE_SLACK_MIB)
     device["after"] = gauges.device_mib(plan)
 
-    ends = daemon.events("job ended")
+    events = earlier or daemon.events("job ended", "worker died")
+    ends = [event for event in events if event["event"] == "job ended"]
     faults = [*tally.faults, *audit_ends(tally.outcomes, tally.unnamed, ends)]
     faults += [*audit_levels(rests), *audit_device(rests, device)]
-    deaths = {death["how"] for death in daemon.events("worker died")}
+    deaths = {event["how"] for event in events if event["event"] == "worker died"}
     faults += [f"A worker died by itself: {how}" for how in deaths if "SIGKILL" not in how]
     if faults:
         print(f"The daemon's log and state are kept in {folder}.", file=sys.stderr)

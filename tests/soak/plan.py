@@ -18,6 +18,7 @@ class Plan:
     backend: str = _option("sycl", "sycl or cuda")
     seed: int = _option(0, "it fixes each client's choices, but not how they interleave")
     laps: int = _option(5, "the daemon is measured at rest after each; the first two are warm-up")
+    restarts: int = _option(6, "of the daemon, in a last lap, by SIGKILL and SIGTERM in turn")
     kill_seconds: float = _option(3.0, "mean time between kills of a worker or a compiler")
     drop_seconds: float = _option(4.0, "mean time between drops of each relay's connection")
     outages: float = _option(0.03, "the share of drops that last too long to be mended")

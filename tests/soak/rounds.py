@@ -104,6 +104,7 @@ def detached(session):
             job = session.gpu.job(job.id)
         session.maybe_cancel(job)
         fetched[:] = job.result().arrays["data"]
+    assert session.tally.outcomes[job.id] in ("ok", "CANCELLED", "UNAVAILABLE"), "it was lost"
     session.connect()
     session.gpu.delete_result(job.id)
 

@@ -34,18 +34,21 @@ class Snapshot:
                 needed=size,
                 limit=max(room, 0),
             )
-        buffer.hold()
-        snapshot = cls(user, buffer, range(offset, offset + size))
-        snapshot._count(size)
+        with buffer.held():
+            while True:
+                await buffer.prepare(writes=False)
+                async with buffer.device.turns.aside(user.key):
+                    if not buffer.backing or buffer.backing.resident:  # It is not being restored.
+                        return await cls(user, buffer, range(offset, offset + size))._fill()
+
+    async def _fill(self) -> Snapshot:
+        self._count(size := len(self._span))
         try:
-            async with buffer.device.turns.aside(user.key):
-                snapshot._handle = await snapshot._memory.snapshot(buffer.handle, offset, size)
+            self._handle = await self._memory.snapshot(self._buffer.handle, self._span.start, size)
         except BaseException:
-            snapshot.close()
+            self.close()
             raise
-        finally:
-            buffer.let_go()
-        return snapshot
+        return self
 
     def has(self, buffer: Buffer, offset: int, size: int) -> bool:
         return buffer is self._buffer and self._span.start <= offset <= self._span.stop - size

@@ -25,6 +25,7 @@ from kernqd.daemon.state.buffers import CONTENTS, Saved
 from kernqd.daemon.state.results import StoredArray, allocate
 from kernqd.daemon.state.stores import Stores
 from kernqd.daemon.state.unfinished import JobFolder, Manifest, StoredBuffer, StoredProgram
+from kernqd.daemon.workers.worker import Worker
 
 MOST_SETBACKS = 8
 """How often a job may be cut off without reaching a checkpoint. It may itself be the cause."""
@@ -52,7 +53,8 @@ class Spool:
         self._outputs: dict[int, StoredArray] | None = None
         self._backings: dict[int, Backing] = {}  # by slot
         self._saved_at = 0.0  # the job's device time at the latest point that it can go back to
-        self._crashes = 0
+        self._crashes, self._delay = 0, 0.0
+        self._dead_worker: Worker | None = None  # the last whose end it has gone back for
         self._has_turn = self._succeeded = self._tidied = False
         self._cut_off_by = "a restart of the daemon" * self._resumed
         if self._resumed:
@@ -68,6 +70,8 @@ class Spool:
         if self._outputs is None:
             await self._set_room_aside()
         if job.detached:
+            if self._script.device.supply.trouble:
+                await asyncio.sleep(self._delay)
             return
         files = await folder.create({i: a.layout.size for i, a in enumerate(arrays) if a.upload})
         extents = [Extent(index, 0, file.size, file) for index, file in files.items()]
@@ -142,14 +146,17 @@ class Spool:
         """Tell whether to stage the job again. A `bystander` saw another job kill its worker."""
         if error.details.get("unfit"):
             return self._checkpoints.reject_latest(error.message)
-        worker = getattr(self._batch, "worker", None)
-        if not self.can_resume or not worker or worker.alive:
+        if not self.can_resume:
             return False
-        if not (bystander or worker.killed_from_outside):
-            self._crashes += 1
-            certain = error.reason in (Reason.WATCHDOG, Reason.MEMORY_LIMIT)
-            if certain or "assertion" in error.details or self._crashes > _MOST_CRASHES:
+        worker = getattr(self._batch, "worker", None)
+        if worker and not worker.alive and worker is not self._dead_worker:
+            self._dead_worker = worker
+            if not (bystander or worker.killed_from_outside or self._may_crash_again(error)):
                 return False
+        elif error.reason is Reason.UNAVAILABLE and self._script.device.supply.trouble:
+            bystander, self._delay = False, max(1.0, 2 * self._delay)
+        elif error.reason is not Reason.COMPILER_CRASHED or not self._may_crash_again(error):
+            return False
         self._folder.setbacks += not bystander
         if self._folder.setbacks > MOST_SETBACKS:
             return False
@@ -207,6 +214,11 @@ class Spool:
             backing.jobs.discard(self._batch.use)
             backing.end_if_unneeded()
         self._deleting = asyncio.create_task(self._delete())
+
+    def _may_crash_again(self, error: Error) -> bool:
+        self._crashes += 1
+        certain = error.reason in (Reason.WATCHDOG, Reason.MEMORY_LIMIT)
+        return self._crashes <= _MOST_CRASHES and not (certain or "assertion" in error.details)
 
     async def _delete(self) -> None:
         await self._checkpoints.drop_all()
