@@ -1,16 +1,23 @@
 """Detached jobs through stops, crashes and bad disks."""
 
+import asyncio
+import contextlib
 import random
+import shutil
 import signal
+import sqlite3
 import time
 
 import numpy as np
 import pytest
+from msgspec import msgpack
 from numpy.testing import assert_array_equal
 
 import kernq
+from kernqd.daemon.state.archive import Archive, Draft
+from kernqd.daemon.state.unfinished import RUN, Position
 from tests.support import portable
-from tests.support.daemon import eventually, failure
+from tests.support.daemon import ROOT, eventually, failure
 from tests.support.long_work import (
     Churning,
     assert_nothing_is_held,
@@ -95,6 +102,64 @@ def test_kills_at_any_moment_apply_no_update_twice(daemon, gpu):
     assert (ballast == 2).all()
     assert noted(report, "went on from its inputs")
     assert noted(report, "After the end of its worker, the job went on from its checkpoint")
+
+
+def test_a_single_long_group_goes_on_from_inside(daemon, gpu):
+    daemon.reload(checkpoint_seconds=0.1)
+    work = Churning(gpu, items=64, steps=1)
+    job = gpu.submit(work.on(work.first.copy()), detach=True)
+    eventually(lambda: daemon.events("checkpoint", job=job.id))
+    for number in (signal.SIGTERM, signal.SIGKILL):
+        assert not job.done()
+        daemon.restart(number)
+        eventually(lambda: daemon.events("checkpoint", job=job.id))
+        assert not daemon.events("checkpoint not used")
+    report = job.result()
+    assert_array_equal(report.arrays["state"], work.expected())
+    assert noted(report, "went on from its checkpoint")
+    assert not noted(report, "went on from its inputs")
+
+
+def test_a_checkpoint_that_another_build_wrote_is_passed_over(daemon, gpu):
+    work = Churning(gpu, seconds=0.8)
+    job = gpu.submit(work.on(work.first.copy()), detach=True)
+    until_done(job, 0.2)
+    daemon.end()
+    old = Archive.open(*files(daemon, CHECKPOINTS), Position)
+
+    async def unknown_state():
+        yield msgpack.encode("a later format")
+
+    async def write_a_later_one():
+        draft = Draft(old.path.with_name("checkpoint-9"))
+        for name in old.parts:
+            await draft.add(name, unknown_state() if name == RUN else old.read(name))
+        await draft.seal(old.head)
+
+    asyncio.run(write_a_later_one())
+    daemon.start()
+    report = job.result()
+    assert_array_equal(report.arrays["state"], work.expected())
+    assert noted(report, "not used, because another version")
+    assert noted(report, "went on from its checkpoint")
+
+
+def test_the_frozen_sample_goes_on(new_daemon):
+    """It has a job that was stopped halfway, and two kept buffers. Never edit it."""
+    daemon = new_daemon("sycl")
+    shutil.copytree(ROOT / "tests/formats/2", daemon.state)
+    with contextlib.closing(sqlite3.connect(daemon.state / "history.db")) as database:
+        database.executescript((daemon.state / "history.sql").read_text())
+    position = Archive.open(*files(daemon, CHECKPOINTS), Position).head
+    assert 0.4 < position.fraction < 1
+    gpu = daemon.connect(daemon.start().tcp)
+    (id,) = (job.id for job in gpu.jobs())
+    expected = np.arange(1, 17, dtype=np.uint32)
+    for _ in range(200):
+        expected = portable.churned(expected, 200_000)
+    assert_array_equal(gpu.job(id).result().arrays["state"], expected)
+    assert_array_equal(gpu.buffer("state").read(), expected)
+    assert gpu.buffer("record").read()["weight"] == 2.5
 
 
 def test_a_damaged_checkpoint_gives_way_to_an_earlier_point(daemon, gpu):

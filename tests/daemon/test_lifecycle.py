@@ -19,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support import portable
 from tests.support.cli import kernq
 from tests.support.daemon import ROOT, eventually, failure, kernqd
+from tests.support.long_work import Churning
 from tests.support.portable import long_job, wait_for
 
 
@@ -211,6 +212,19 @@ def test_a_full_or_read_only_disk_fails_only_what_needs_it(small_disk, new_daemo
     assert (data == 2).all()
     subprocess.run(["mount", "-o", "remount,rw", small_disk], check=True)
     assert daemon.connect().job(kept.id).result().arrays["data"].all()
+
+
+def test_a_full_disk_costs_the_checkpoints_and_not_the_job(small_disk, new_daemon):
+    daemon = new_daemon(state_dir=small_disk / "state", checkpoint_seconds=0.05).start()
+    gpu = daemon.connect()
+    work = Churning(gpu, seconds=0.5, items=300 << 10)  # The disk has room for it only once.
+    report = gpu.submit(work.on(work.first.copy()), detach=True).result()
+    np.testing.assert_array_equal(report.arrays["state"], work.expected())
+    assert any("checkpoint was not written" in n and "No space" in n for n in report.notes)
+    buffer = gpu.to_device(work.first)
+    assert "No space" in failure("UNAVAILABLE", buffer.keep, "state").message
+    assert (gpu.buffers(), gpu.usage()[0].result_bytes) == ([], work.first.nbytes)
+    np.testing.assert_array_equal(buffer.read(), work.first)
 
 
 def test_a_device_whose_workers_cannot_start_is_unhealthy_until_they_can(new_daemon, tmp_path):

@@ -55,7 +55,7 @@ class Daemon:
         self.address = f"unix:{folder}/socket"
         self.config = self.folder / "kernqd.toml"
         self.settings = {}
-        self._env, self._process, self._clients = env or {}, None, []
+        self.env, self._process, self._clients = env or {}, None, []
         listen = [self.address, "127.0.0.1:0"]
         self.configure(**{"listen": listen, "state_dir": self.state, "drain_seconds": 0} | settings)
 
@@ -67,7 +67,7 @@ class Daemon:
     def start(self):
         command = [sys.executable, *self.program, "serve", "--config", self.config]
         with (self.folder / "log").open("wb") as log:
-            env = environment(**self._env)
+            env = environment(**self.env)
             self._process = subprocess.Popen(command, cwd=ROOT, env=env, stderr=log)
         eventually(lambda: self.events("ready") or self._process.poll() is not None, 150)
         assert self._process.poll() is None, self.log()

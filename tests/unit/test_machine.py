@@ -34,6 +34,7 @@ class World:
         self.staging = self.storing = self.ticket = self.on_device = self.in_worker = False
         self.pausing = self.hung = self.killed = self.abandoned = self.broke = False
         self.charged, self.acknowledged, self.slices_after_stop = 0.0, 0, 0
+        self.saving = self.unsaved = self.suspending = False
         self.stopped, self.end, self.all_done = False, None, False
 
     def tell(self, event):
@@ -48,7 +49,7 @@ class World:
         self.staging = True
 
     def request_turn(self):
-        assert not self.ticket
+        assert not any([self.ticket, self.saving, self.suspending])
         self.ticket = True
 
     def start(self):
@@ -85,6 +86,17 @@ class World:
         assert not self.on_device
         self.in_worker = False
 
+    def save(self):
+        assert self.in_worker
+        assert not any([self.on_device, self.ticket, self.saving])
+        self.saving = True
+
+    def suspend(self):
+        assert self.suspending
+        assert not any([self.on_device, self.ticket, self.saving])
+        assert not (self.in_worker and self.unsaved), "progress was left behind"
+        self.end = "suspended"
+
     def proceed(self):
         self.batches[0].pop(0)
         self.staging, self.storing = bool(self.batches[0]), not self.batches[0]
@@ -107,6 +119,14 @@ class World:
             abandoned = rng.random() < 0.3
             self.stopped, self.abandoned = True, self.abandoned or abandoned
             self.tell(cancel(abandoned))
+        elif rng.random() < 0.1:
+            last = self.total == 1 and not self.unsent and rng.random() < 0.3
+            self.suspending |= last
+            self.tell(m.Save(last))
+        elif self.saving:
+            self.saving = self.unsaved = False
+            self.in_worker = rng.random() < 0.9
+            self.tell(m.Saved() if self.in_worker else m.Unharmed())
         elif self.unsent and rng.random() < 0.4:
             self.batches.append(self.unsent.pop(0))
             self.tell(m.Submitted(last=not self.unsent))
@@ -136,7 +156,7 @@ class World:
             self.charged += self.rng.random()
             self.tell(m.Tick(self.charged))
             self.slices_after_stop += self.stopped
-            run[0] -= 1
+            run[0], self.unsaved = run[0] - 1, True
             if run[0] and not self.pausing:
                 self.tell(m.Beat(self.charged))
                 return
@@ -154,6 +174,9 @@ def test_every_job_ends_once_and_leaves_nothing_behind(seed):
             if world.end:
                 break
             world.step()
+        ends.add(world.end)
+        if world.end == "suspended":
+            continue
         assert world.machine.state is State.ENDED
         assert not (world.ticket)
         assert not (world.in_worker)
@@ -165,8 +188,7 @@ def test_every_job_ends_once_and_leaves_nothing_behind(seed):
             assert (world.end, world.acknowledged) == ("ok", world.total - 1)
         for stale in (cancel(), m.Submitted(True), m.Granted(0), m.Finished(), m.Stored()):
             world.tell(stale)
-        ends.add(world.end)
-    assert ends == {"ok", "CANCELLED", "TIME_LIMIT", "WATCHDOG", "KERNEL_FAULT"}
+    assert ends == {"ok", "suspended", "CANCELLED", "TIME_LIMIT", "WATCHDOG", "KERNEL_FAULT"}
 
 
 def running():
