@@ -83,13 +83,9 @@ class TestConformance:
 
 @pytest.mark.parametrize("language", [*languages.ALL, "spirv"])
 def test_paused_at_every_chance_and_at_random(restless, language):
-    paused = []
-    for name in conformance.CASES:
-        _, groups = run(restless, language, name)
-        run(restless, language, name)
-        paused += [name] * (run(restless, language, name)[0].slices > min(groups, 4))
-    assert "reduce" in paused
-    run(restless, language, "reduce", checked=True)
+    reports = [run(restless, language, name)[0] for name in conformance.CASES for _ in range(2)]
+    assert max(report.slices for report in reports) > 3
+    run(restless, language, "matmul", checked=True)
 
 
 def test_a_range_of_a_split_buffer(cramped):

@@ -4,8 +4,6 @@ import pytest
 
 from kernq.errors import Error
 from kernqd.compiler.ir import ptx
-from kernqd.compiler.ir.ptx.reader import read
-from kernqd.compiler.ir.ptx.writer import write
 from tests.support.nvrtc import H100, translate
 
 pytest.importorskip("cuda.bindings", reason="kernq[cuda] is not installed")
@@ -78,7 +76,7 @@ def test_a_kernel_is_held_to_the_registers_of_its_original():
     lean, hungry = build(4), build(48)
     free, registers = assembler.build(H100, hungry)
     assert registers["k"] > 48
-    capped, registers = assembler.build(H100, write(assembler.capped(read(hungry), {"k": 32})))
+    capped, registers = assembler.build(H100, assembler.capped(hungry, {"k": 32}))
     assert registers["k"] <= 32
     assert assembler.assemble(H100, hungry, lean) == capped
     assert assembler.assemble(H100, hungry, hungry + b"\n") == free

@@ -4,15 +4,13 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import replace
 
 from cuda.bindings import nvjitlink
 
 from kernqd.compiler.assemblers import too_much_private
 from kernqd.compiler.ir.ptx.graph import Graph
 from kernqd.compiler.ir.ptx.reader import read
-from kernqd.compiler.ir.ptx.syntax import Declaration, Function, Item, Module
-from kernqd.compiler.ir.ptx.writer import write
+from kernqd.compiler.ir.ptx.syntax import Declaration, Module
 from kernqd.protocol.diagnostics import compile_failed
 from kernqd.protocol.hardware import DeviceInfo
 from kernqd.worker.devices.cuda.toolkit import REGISTER_STEP
@@ -23,6 +21,7 @@ _FREE_REGISTERS = 32
 _USAGE = re.compile(r"Function properties for '([^']+)':\s*info\s*: used (\d+) registers")
 _STACK = re.compile(r"Function properties for '([^']+)':\s*info\s*: used .*?(\d+) stack")
 _SHARED_ARRAY = re.compile(rb"(\.shared\s+\.align\s+)[1248](\s+\.b8\s+[\w$]+\s*\[\s*(\d+)\s*\])")
+_KERNEL_HEAD = re.compile(rb"\.entry\s+([\w$%]+)\s*\([^()]*\)(?:\.pragma [^;]*;|[^{;])*\{")
 _WIDEST_LOAD = 16
 
 # The driver sets a stack aside for every thread that the GPU can hold, whatever the launch.
@@ -64,7 +63,7 @@ def assemble(
         allocated = max(registers + -registers % REGISTER_STEP, _FREE_REGISTERS)
         if used.get(name, 0) > allocated:
             caps[name] = allocated
-    return build(device, write(capped(read(code), caps)))[0] if caps else image
+    return build(device, capped(code, caps))[0] if caps else image
 
 
 def build(device: DeviceInfo, code: bytes) -> tuple[bytes, dict[str, int]]:
@@ -115,17 +114,15 @@ def _huge_frames(module: Module) -> Iterator[tuple[str, int]]:
             yield from ((each.name, size) for each in module.kernels() if each.name in callers)
 
 
-def capped(module: Module, caps: dict[str, int]) -> Module:
-    def cap(item: Item) -> Item:
-        if not isinstance(item, Function) or item.body is None or item.name not in caps:
-            return item
-        tuning = list(item.tuning)
-        if ".maxnreg" in tuning:
-            at = tuning.index(".maxnreg")
-            del tuning[at : at + 2]
-        return replace(item, tuning=(*tuning, ".maxnreg", str(caps[item.name])))
+def capped(code: bytes, caps: dict[str, int]) -> bytes:
+    """`code` is as the writer leaves it, with no comments."""
 
-    return replace(module, items=tuple(map(cap, module.items)))
+    def cap(head: re.Match[bytes]) -> bytes:
+        if (most := caps.get(head[1].decode())) is None:
+            return head[0]
+        return b"%b .maxnreg %d {" % (re.sub(rb"\.maxnreg \w+", b"", head[0][:-1]), most)
+
+    return _KERNEL_HEAD.sub(cap, code)
 
 
 def _aligned(code: bytes) -> bytes:

@@ -7,6 +7,7 @@ from collections.abc import Collection
 from typing import Protocol, cast
 
 from kernqd.protocol.hardware import Form
+from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature
 
 
@@ -36,6 +37,13 @@ class Passes(Protocol):
         If `stoppable`, a group that starts too late does nothing but leave a mark. A kernel that
         uses no group feature ignores work-items beyond the global size. One piece that covers the
         whole launch behaves exactly like the original. Raises `UntranslatableError`.
+        """
+
+    def make_pausable(self, code: bytes) -> tuple[bytes, dict[str, Frame | str]]:
+        """Rewrite sliceable kernels to pause in their loops: see `kernqd.protocol.pausing`.
+
+        Each symbol gets a `Frame`, or else its kernel is left as it was. Then it gets the reason,
+        as a clause, which is empty if no loop needs a check.
         """
 
     def make_virtual(self, code: bytes) -> bytes:

@@ -119,13 +119,15 @@ class _Kernel:
         cooperates = bool(voting or shared)
 
         for look in looks:
-            body.blocks[look.block].add(runtime.look(frames.points[look.resumed], look.together))
+            body.blocks[look.block].add_unread(
+                runtime.look(frames.points[look.resumed], look.together)
+            )
         in_warps = not all(is_barrier(next(body.blocks[each].instructions())) for each in voting)
         for block in voting:
             votes.add_vote(body, block, frames.points[block])
         opening = body.add(Block([*hoisted]), before=body.entry)
         restore_shared = runtime.copy_shared(shared, item_bytes, saving=False) if shared else ""
-        body.blocks[opening].add(
+        body.blocks[opening].add_unread(
             runtime.opening(
                 restore_shared, cooperates, in_warps, label(body.entry), label(body.end)
             )
@@ -134,15 +136,15 @@ class _Kernel:
         )
         pausing_block = body.blocks[body.add(Block([], [body.end]))]
         for block, point in frames.points.items():
-            pausing_block.add(f"{runtime.claim(point)} {frames.save(block)} bra {K}saved;")
+            pausing_block.add_unread(f"{runtime.claim(point)} {frames.save(block)} bra {K}saved;")
         has_copies = any(each.operation == "cp" for each in self._code)
-        pausing_block.add(
+        pausing_block.add_unread(
             f"{K}saved: {saves.text} {runtime.MARK} {'cp.async.wait_all;' * has_copies}"
             + runtime.ANNOUNCE * cooperates
         )
         if shared:
             save_shared = runtime.copy_shared(shared, item_bytes, saving=True)
-            body.blocks[body.end].add(runtime.leave_last(save_shared))
+            body.blocks[body.end].add_unread(runtime.leave_last(save_shared))
 
         tied = addresses.tied(frames.saved)
         return Frame(

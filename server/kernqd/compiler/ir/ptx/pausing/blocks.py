@@ -67,6 +67,10 @@ class Block:
     def add(self, text: str) -> None:
         self.statements += read_statements(text)
 
+    def add_unread(self, text: str) -> None:
+        """Add code that no analysis needs to see, and save the time to parse it."""
+        self.statements.append(unread(text))
+
 
 class Body:
     """Every instruction that synchronises is the first of a block."""
@@ -137,7 +141,7 @@ class Body:
             block = self.blocks[number]
             yield Label(label(number))
             yield from block.statements
-            yield from read_statements(_jump(number, block, following))
+            yield unread(_jump(number, block, following))
 
     def _split(self, statements: Sequence[Statement]) -> None:
         labels: dict[str, int] = {}
@@ -197,6 +201,10 @@ class Body:
                 while target in onward:  # A block with a label is not empty, so this ends.
                     target = block.targets[position] = onward[target]
         self._order = [number for number in self._order if number not in onward]
+
+
+def unread(text: str) -> Directive:
+    return Directive((" ".join(text.split()),))
 
 
 def label(block: int) -> str:

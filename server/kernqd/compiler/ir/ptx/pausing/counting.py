@@ -205,7 +205,9 @@ class Turn:
             if name not in self._made_by:
                 return False
             instruction = self._made_by[name][0]
-            if instruction.operation not in ("setp", "mov", "shr", "shl"):
+            # A signed division adds the sign bit first.
+            rounds = instruction.operation == "add" and all(self._writes[each[0]] for each in instruction.operands)
+            if instruction.operation not in ("setp", "mov", "shr", "shl") and not rounds:
                 return False
             if instruction.operation in ("shr", "shl"):
                 if not _constant(instruction.operands[2]):

@@ -1,0 +1,108 @@
+"""What the pausing pass makes of CUDA C++, as far as that can be told without a GPU."""
+
+import pytest
+
+from kernqd.compiler import child
+from kernqd.compiler.ir import ptx
+from kernqd.protocol.compiling import Build
+from kernqd.protocol.hardware import Form
+from kernqd.protocol.pausing import Frame
+from tests.support import nvrtc, pausable_kernels
+
+_HEAD = """
+__noinline__ __device__ int deep(int *p, int n) {
+    for (int i = 0; i < n; i++) p[i] += deep(p, p[i]);
+    return n;
+}
+__noinline__ __device__ int meet(int n) {
+    __syncthreads();
+    return n < 2 ? 1 : meet(n - 1) * meet(n - 2);
+}
+extern "C" __global__ void k(int *p, int *q, int **rows, int n) {
+    int t = threadIdx.x;
+"""
+
+
+def rewritten(body):
+    code = nvrtc.translate(f"{_HEAD} {body} }}").code
+    before = ptx.make_sliceable(ptx.isolate(code, ["k"]))
+    after, verdicts = ptx.make_pausable(before)
+    assert (after == before) != isinstance(verdicts["k"], Frame)
+    return after.decode(), verdicts["k"]
+
+
+def verdict(body):
+    return rewritten(body)[1]
+
+
+@pytest.mark.parametrize(
+    "body",
+    [
+        "p[t] = 1000 * sinf(p[t]) * cos(double(n));",
+        '_Pragma("unroll 1") for (int i = 0; i < 300; i++) p[t] = p[t] * 3 + i;',
+        "for (int s = blockDim.x / 2; s; s /= 2) { __syncthreads(); if (t < s) p[t] += p[t + s]; }",
+    ],
+)
+def test_short_loops_get_no_check(body):
+    assert verdict(body) == ""
+
+
+@pytest.mark.parametrize(
+    ("body", "why"),
+    [
+        ("for (int i = 0; i < n; i++) p[i] = __activemask();", "which threads of a warp"),
+        ('for (int i = 0; i < n; i++) asm volatile("bar.sync 1, 64;");', "only some of a block's"),
+        ("p[t] = deep(p, n);", "functions that recur"),
+        ("for (int i = 0; i < n; i++) p[i] = meet(i);", "meet in a function that recurs"),
+        (
+            '_Pragma("unroll 1") for (int i = 0; i < n; i++)'
+            ' asm volatile("addc.cc.u32 %0, %0, %1;" : "+r"(p[i]) : "r"(q[i]));',
+            "carry flag",
+        ),
+    ],
+)
+def test_what_cannot_be_saved_is_left_alone(body, why):
+    assert why in verdict(body)
+
+
+@pytest.mark.parametrize(
+    ("body", "fits"),
+    [
+        ("for (int *at = p + t; at < p + n; at += 32) *at += 1;", True),
+        (
+            "for (int i = 0; i < n; i++) { p[t] += q[t + 1]; int *was = p; p = q; q = was + i; }",
+            False,
+        ),
+        ("int *at = rows[t]; for (int i = 0; i < n; i++) at[i] += 1;", False),
+        (
+            "int *own[9]; for (int i = 0; i < n; i++) own[i % 9] = p + i, *own[i / 2 % 9] += 1;",
+            False,
+        ),
+    ],
+)
+def test_a_saved_state_fits_another_process_only_without_addresses(body, fits):
+    frame = verdict(body)
+    assert (frame.portable and not {0, 1, 2} & {*frame.tied}) == fits
+
+
+def test_barriers_vote_only_where_a_thread_may_have_paused_alone():
+    def votes(body):
+        return rewritten(body)[0].count(".red.popc")
+
+    loop = '_Pragma("unroll 1") for (int i = 0; i < n; i++)'
+    assert votes(f"{loop} {{ p[t] += i; __syncthreads(); q[t] += p[0]; __syncthreads(); }}") == 0
+    assert (
+        votes(f"{loop} p[t] += q[i]; __syncthreads(); q[t] = p[0]; __syncthreads(); p[t]++;") == 1
+    )
+    one, other = f"{loop} {{ p[t]++; __syncthreads(); }}", f"{loop} {{ __syncthreads(); q[t]--; }}"
+    assert votes(f"if (t < 32) {one} else {other}") == 2
+
+
+@pytest.mark.parametrize("seed", [1, 3, 5, 7, 9, 11])
+def test_generated_kernels_assemble(seed):
+    source = pausable_kernels.source(seed, "cuda").replace(
+        "HELPER __dev", "HELPER __noinline__ __dev"
+    )
+    made = nvrtc.translate(source, options=("-lineinfo",) * (seed == 1))
+    built = child.build_kernels(Build(made.code, Form.PTX, made.kernels, nvrtc.H100, seed > 7, ()))
+    assert (list(built.frames), built.why_no_pause) == (["k"], {})
