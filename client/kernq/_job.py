@@ -122,6 +122,7 @@ class Job:
     def events(self) -> Iterator[Event]:
         """Yield all the events since submission, as they come. The last is finished or failed."""
         follower, seen = self._follower, 0
+        follower.watched = True
         while True:
             with self._interruptible():
                 follower.wait_until(lambda: len(follower.events) > seen)  # noqa: B023

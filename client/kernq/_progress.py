@@ -57,6 +57,7 @@ def job_counter(total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def follow_with_bar(follower: JobFollower, label: str, timeout: float | None) -> None:
+    follower.watched = True
     deadline = math.inf if timeout is None else time.monotonic() + timeout
     with new_bar(Console(stderr=True)) as bar:
         task, seen = bar.add_task(label, total=1.0, note=""), 0

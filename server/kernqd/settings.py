@@ -192,7 +192,9 @@ class Settings(Quotas):
         positive, 0.02, "The target length of a slice. Tiny values give one group a slice."
     )
     watchdog_seconds: float = _live(
-        positive, 5, "The longest that one piece of a launch may run before its worker is killed."
+        positive,
+        5,
+        "The longest that a slice may run before its worker is killed, or a loop without progress.",
     )
     compile_seconds: float = _live(
         positive, 120, "The most processor time that one compile may take."

@@ -68,7 +68,7 @@ def test_the_full_doctor_tells_what_is_broken_from_what_works(new_daemon, childr
     status, marks, said = doctor(new_daemon("sycl"), "--full")
     del marks["slices"]  # They may be too long without the signal, or not.
     failed = [subject for subject, mark in marks.items() if mark == "FAIL"]
-    assert (status, failed) == (1, ["copies", "stop signal"]), said
+    assert (status, failed) == (1, ["copies", "stop signal", "pausing"]), said
     assert "92 of 5,000,001 values are wrong" in said
 
 

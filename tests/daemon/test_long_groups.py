@@ -149,11 +149,12 @@ def test_a_wait_that_nothing_can_end_is_stopped_and_keeps_buffers(
     assert kept.read().tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_loop_that_changes_only_memory_runs_until_its_limit(daemon, gpu, waits):
+def test_a_loop_that_changes_only_memory_runs_until_its_limit(daemon, gpu, waits, caplog):
     daemon.reload(watchdog_seconds=WATCHDOG)
     flag = gpu.zeros(2, np.int32)
     failure("TIME_LIMIT", waits["count"].run, flag, global_size=1, time_limit=5 * WATCHDOG)
     assert flag.read()[1] != 0
+    assert "One work-group has run for more than" in caplog.text
 
 
 def test_groups_that_wait_for_each_other_meet(daemon, waits):

@@ -46,6 +46,7 @@ class Process:
         self.objects: dict[int, Any] = {}  # by handle
         session = Session(setup.target, setup.device.id, True, lambda: None, setup.worker)
         self.session = session
+        session.link.on_warning = setup.messages.note
         self.heap = Heap(session, peer, setup.device.max_allocation, setup.checked)
         self.strays = Strays(peer, self.heap)
         device = Device(session, setup.time_limit, _name_of(peer.pid), self.strays)

@@ -53,6 +53,8 @@ class JobFollower:
         self.raised = False
         """Its error has reached the caller."""
         self.events: list[Event] = []
+        self.watched = False
+        """The caller reads the events, and so needs no other word of a warning."""
         self.outcome: Report | Error | None = None
         self.accepted = self.uploading = self.uploaded = False
         self.batches = deque([first])
@@ -173,6 +175,8 @@ class JobFollower:
                 self._add(Event("progress", self._fraction, event.progress.note))
             case "warning":
                 self._add(Event("warning", self._fraction, event.warning.text))
+                if not self.watched:
+                    self._link.on_warning(event.warning.text)
             case "queued" if not self.accepted:
                 self._doubt(filter(None, [event.queued.warning]))
                 self.accepted = True

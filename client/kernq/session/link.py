@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import threading
 import time
@@ -24,6 +25,7 @@ from kernq.v1.service_pb2 import ClientMessage, DaemonMessage, Hello, Welcome
 from kernq.wire.chunks import is_chunk, unwrap
 from kernq.wire.polling import Poller
 from kernq.wire.protocol import HEARTBEAT_SECONDS, RESUME_SECONDS, REVISION, decode_error
+from kernq.wire.text import harmless
 
 Result = TypeVar("Result")
 
@@ -89,6 +91,8 @@ class Link:
         self._is_remote = not target.socket
         self.welcome = Welcome()
         self.closed = False
+        self.on_warning: Callable[[str], None] = _log_warning
+        """It is told the warnings of jobs whose events nobody reads."""
         self.poller = Poller()
         self.pulse = Pulse()
         self._followers: dict[str, Follower] = {}
@@ -377,3 +381,7 @@ def _parsed(received: bytes) -> DaemonMessage:
 def check_not_forked() -> None:
     if _forked:
         raise Error(Reason.UNAVAILABLE, _FORKED)
+
+
+def _log_warning(text: str) -> None:
+    logging.getLogger("kernq").warning("%s", harmless(text))

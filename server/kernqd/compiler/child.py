@@ -108,7 +108,8 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
                 raise
             return None
 
-    pausable, verdicts = getattr(passes, "make_pausable", lambda code: (code, {}))(sliceable)
+    loops = any(kernel.has_loops and not kernel.unsplittable for kernel in request.kernels)
+    pausable, verdicts = passes.make_pausable(sliceable) if loops else (sliceable, {})
     frames = {symbol: each for symbol, each in verdicts.items() if isinstance(each, Frame)}
     reasons = {symbol: each for symbol, each in verdicts.items() if isinstance(each, str) and each}
     if frames and (image := attempt(pausable)):

@@ -196,25 +196,25 @@ class Turn:
         return _constant(makers[0].operands[2]) if operation == "and" and at_most else None
 
     def _halves(self, predicate: str) -> bool:
-        """Tell whether it looks only at a value that each turn shifts, as in a reduction."""
-        shifted, seen, pending = False, set(), [predicate]
+        """Tell whether it looks only at a value that each turn shifts again, as in a reduction."""
+        if not (sources := self._sources(predicate)) or not sources <= self._made_by.keys():
+            return False
+        makers = {name: self._made_by[name][0] for name in sources}
+        if any(each.operation not in ("mov", "add", "shr", "shl") for each in makers.values()):
+            return False
+        shifts = (name for name, each in makers.items() if each.operation in ("shr", "shl"))
+        return any(_constant(makers[n].operands[2]) and n in self._sources(n) for n in shifts)
+
+    def _sources(self, name: str) -> set[str]:
+        """Name the registers that the loop changes, from which this one is made."""
+        found: set[str] = set()
+        pending = [name]
         while pending:
-            if (name := pending.pop()) in seen or not self._writes[name]:
-                continue
-            seen.add(name)
-            if name not in self._made_by:
-                return False
-            instruction = self._made_by[name][0]
-            # A signed division adds the sign bit first.
-            rounds = instruction.operation == "add" and all(self._writes[each[0]] for each in instruction.operands)
-            if instruction.operation not in ("setp", "mov", "shr", "shl") and not rounds:
-                return False
-            if instruction.operation in ("shr", "shl"):
-                if not _constant(instruction.operands[2]):
-                    return False
-                shifted = True
-            pending += uses(instruction)[0]
-        return shifted
+            maker = self._made_by.get(pending.pop())
+            fresh = {each for each in uses(maker[0])[0] if self._writes[each]} if maker else set()
+            pending += fresh - found
+            found |= fresh
+        return found
 
 
 def _constant(operand: Tokens) -> int | None:
