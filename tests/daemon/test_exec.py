@@ -49,6 +49,11 @@ def test_numba_dpex_and_dpnp_run_unchanged(daemon):
     assert run(daemon, [*command, programs.FOLDER / "dpex.py"])[0] == "right on kernq\n"
 
 
+def test_a_walk_through_usm_agrees_with_numpy(daemon):
+    pytest.importorskip("dpctl")
+    assert run(daemon, python("usm_walk.py", 1, 400))[0] == "right\n"
+
+
 def test_dpctls_own_tests_of_memory_and_launches_pass(daemon, tmp_path):
     pytest.importorskip("dpctl")
     execute = [sys.executable, "-m", "kernq", "exec", "--address", daemon.address, "--"]

@@ -48,6 +48,11 @@ def test_a_long_loop_outlasts_the_watchdog(new_daemon, backend, shapes):
     assert sum(job.device_seconds for job in gpu.jobs()) > 1
 
 
+@pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
+def test_work_items_that_pause_keep_their_ids(daemon, shapes, options):
+    assert run(daemon, [shapes, "long_loop", 64, 30_000_000], *options)[0] == "right\n"
+
+
 def test_an_allocation_may_be_over_max_allocation(new_daemon, backend, shapes):
     daemon = new_daemon(backend, max_allocation="256MiB").start()
     assert run(daemon, [shapes, "large", 1 << 30])[0] == "right\n"
@@ -75,6 +80,10 @@ def test_a_loop_of_launches_keeps_its_order_and_may_carry_a_host_pointer(daemon,
 def test_a_captured_host_pointer_is_refused(daemon, shapes):
     _, err = run(daemon, [shapes, "host_pointer"], code=2)
     assert re.search(r"kernel '.*Captured' is 0x\w+, a pointer to the program's heap", err)
+
+
+def test_a_freed_pointer_is_refused(daemon, shapes):
+    assert "It may have been freed" in run(daemon, [shapes, "freed"], code=2)[1]
 
 
 def test_checked_stops_an_overrun(daemon, shapes):

@@ -225,6 +225,12 @@ static void overrun(queue &q) {
     q.parallel_for<class Overrun>(101, [=](id<1> i) { data[i] = 1; }).wait_and_throw();
 }
 
+static void freed(queue &q) {
+    int *data = malloc_device<int>(100, q);
+    free(data, q);
+    q.parallel_for<class Late>(100, [=](id<1> i) { data[i] = 1; }).wait();
+}
+
 static void host_pointer(queue &q) {
     std::vector<int> values(100);
     q.parallel_for<class Captured>(100, [data = values.data()](id<1> i) { data[i] = 1; }).wait();
@@ -237,7 +243,7 @@ int main(int count, char **words) try {
     const std::map<std::string, void (*)(queue &)> plain = {
         {"hierarchical", hierarchical}, {"one_group", one_group}, {"linked", linked},
         {"features", features},         {"threads", threads},     {"overrun", overrun},
-        {"host_pointer", host_pointer}, {"neighbours", neighbours}};
+        {"host_pointer", host_pointer}, {"neighbours", neighbours}, {"freed", freed}};
     if (name == "long_loop") long_loop(q, number(2), number(3));
     else if (name == "large") large(q, number(2));
     else if (name == "table") table(q, count > 2 ? words[2] : "");

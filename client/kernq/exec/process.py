@@ -24,6 +24,8 @@ from kernq.session.session import Session
 from kernq.v1 import device_pb2
 from kernq.wire.addressing import ACCESSOR
 
+_NOT_THE_USERS = (ACCESSOR, "'_ZTSZN4sycl")  # kernq's own kernels, and the SYCL runtime's
+
 
 @dataclass(frozen=True)
 class Setup:
@@ -79,7 +81,7 @@ class Process:
         if report.output:
             self.peer.print(report.output)
         for note in report.notes:
-            if ACCESSOR not in note:
+            if not any(name in note for name in _NOT_THE_USERS):
                 self.messages.note(note)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import contextlib
 import functools
 from collections import defaultdict
@@ -111,6 +112,9 @@ class Launch:
         subject = f"Argument {self.kernel.label(index)} of kernel '{self.kernel.name}'"
         if argument is None:
             raise Refused(Code.INVALID_KERNEL_ARGS, f"{subject} has not been set.")
+        if bisect.bisect(self._heap.edges(), argument) % 2:
+            why = f"{subject} is {argument:#x}, which is in no allocation.\nIt may have been freed."
+            raise Refused(Code.INVALID_KERNEL_ARGS, why)
         where = whereabouts(call.peer.region_of(argument))
         raise Refused(
             Code.INVALID_KERNEL_ARGS, f"{subject} is {argument:#x}, a pointer {where}.\n{USE_USM}"

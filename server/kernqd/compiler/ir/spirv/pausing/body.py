@@ -11,9 +11,10 @@ from kernqd.compiler.ir import flow
 from kernqd.compiler.ir.flow import Loop
 from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.builder import Builder
+from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.graph import Blocks
 from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
-from kernqd.compiler.ir.spirv.opcodes import Op
+from kernqd.compiler.ir.spirv.opcodes import Op, Storage
 
 
 class Body:
@@ -84,8 +85,14 @@ class Body:
 
     def storage(self, value: int) -> int | None:
         """Return a pointer's storage class, and None for any other value."""
+        if value in self._built_ins:  # icpx declares them as global memory.
+            return Storage.INPUT
         declared = self.definitions.get(self.definitions[value].type)
         return declared.operands[0] if declared and declared.op == Op.TYPE_POINTER else None
+
+    @cached_property
+    def _built_ins(self) -> dict[int, int]:
+        return built_in_variables(self.module)
 
     def with_simple_loops(self) -> Body:
         """Give each loop an empty block before it, and one through which it goes round again."""
