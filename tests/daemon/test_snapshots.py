@@ -47,6 +47,18 @@ def test_a_snapshot_outlasts_cuts(daemon):
         daemon.close_clients()
 
 
+def test_another_client_watches_a_detached_job_through_a_restart(new_daemon, backend):
+    daemon = new_daemon(backend).start()
+    gpu = daemon.connect()
+    counts, tally = gpu.zeros(SIZE, np.int32).keep("counts"), portable.compile(gpu, SOURCE)["tally"]
+    job = tally.submit(counts, SIZE - 1, global_size=1 << 36, local_size=64, detach=True)
+    portable.wait_for(job, "progress")
+    before = daemon.connect().buffer("counts").read(wait=False)
+    after = daemon.restart().connect().buffer("counts").read(wait=False)
+    assert 0 < before[0] == before[-1] <= after[0] == after[-1]
+    daemon.connect().job(job.id).cancel()
+
+
 def test_a_snapshot_sees_into_a_queue(gpu):
     counts, tally = gpu.zeros(2, np.int32), portable.compile(gpu, SOURCE)["tally"]
     with pytest.raises(KeyboardInterrupt), gpu.queue() as queue:  # noqa: PT012

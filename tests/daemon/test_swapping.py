@@ -254,6 +254,23 @@ def test_busy_users_both_get_on_and_seldom_change_places(lab, ada, bo):
     ada.check(), bo.check()
 
 
+@pytest.mark.parametrize("_lab", ["imitated-cuda"], indirect=True)
+def test_kept_buffers_that_do_not_fit_together_outlast_a_restart(lab, ada, bo):
+    for person in (ada, bo):
+        person.fill_up().data.keep("data")
+        person.work()
+    assert ada.swapped
+    lab.restart()
+    for name, old in {"ada": ada, "bo": bo}.items():
+        person = Person(lab, name)
+        person.data, person.expected = person.gpu.buffer("data"), old.expected
+        person.program["add"].submit(person.data, 1, global_size=64, detach=True).result()
+        person.expected[:64] += 1
+        person.check()
+    for token in lab.tokens.values():
+        lab.connect(token=token).buffer("data").free()
+
+
 def test_a_crash_or_a_cancel_leaves_nothing_behind_on_the_host(lab, ada, bo):
     ada.fill_up(), bo.fill_up()
     job = ada.program["add"].submit(ada.data, 0, global_size=1)
