@@ -35,38 +35,41 @@ class Detacher(User):
         return [time.monotonic() - began for event in self._events if event.fraction < 1][-1]
 
     def check(self):
-        self._job.result()
+        """Return its device time."""
+        report = self._job.result()
         require((self._data == 1).all() and self._counts.tolist() == [self._groups, 0])
         self._device.client.delete_result(self._job.id)
+        return report.device_seconds
 
 
 def measure(bench):
-    size, every, turns = bench.pick(
-        sycl=(1 << 30, 2, 2), cuda=(1 << 30, 2, 2), quick=(1 << 24, 0.3, 1)
+    size, seconds, turns = bench.pick(
+        sycl=(1 << 30, 6, 2), cuda=(1 << 30, 6, 2), quick=(1 << 24, 1, 1)
     )
-    seconds, default = every * (_CHECKPOINTS + 0.5), Settings().checkpoint_seconds
-    costs, latencies = [], {every: [], _NEVER: []}
+    default, shares, with_some, with_none = Settings().checkpoint_seconds, [], [], []
     with bench.daemon() as daemon:
         ada, bo = ((bench.backend, daemon.tcp, daemon.user("add", name)) for name in ("ada", "bo"))
         with Remote(Detacher, *ada) as long, Remote(User, *bo) as small:
             small.made.result()
             groups = round(long.groups_a_second().result() * seconds)
+
+            def run(interval, latencies):
+                daemon.reload(checkpoint_seconds=interval)
+                long.start(size, groups).result()
+                running = long.run_seconds()
+                while not running.done():
+                    now = time.monotonic()
+                    latencies += small.tick(now, now + 0.5).result()
+                return running.result(), long.check().result()
+
             for _ in range(turns):
-                taken, before = {}, len(daemon.events("checkpoint"))
-                for interval in latencies:
-                    daemon.reload(checkpoint_seconds=interval)
-                    long.start(size, groups).result()
-                    running = long.run_seconds()
-                    while not running.done():
-                        now = time.monotonic()
-                        latencies[interval] += small.tick(now, now + 0.5).result()
-                    taken[interval] = running.result()
-                    long.check().result()
-                require(count := len(daemon.events("checkpoint")) - before, "number of checkpoints")
-                costs.append((taken[every] - taken[_NEVER]) / count)
-    shares = [100 * cost / default for cost in costs]
+                before = len(daemon.events("checkpoint"))
+                plain, device_seconds = run(_NEVER, with_none)
+                slowed, _ = run(device_seconds / (_CHECKPOINTS + 0.5), with_some)
+                count = len(daemon.events("checkpoint")) - before
+                require(count, "number of checkpoints")
+                shares.append(100 * (slowed - plain) / count / default)
     work = f"Checkpoints of {show_size(size)}, as a share of the default {default:g} s"
     bench.record(work, "%", shares, compare="alone", at_most=2)
-    work, peer = f"A small job beside such checkpoints every {every:g} s, p99", "beside none"
-    ours, theirs = latencies.values()
-    bench.record(work, "ms", ours, peer, theirs, 99, compare="excess", at_most=5)
+    work = "A small job beside frequent checkpoints, p99"
+    bench.record(work, "ms", with_some, "beside none", with_none, 99, compare="excess", at_most=5)
