@@ -1,4 +1,8 @@
-"""Which files a child may use: the runtime, its device, and its scratch folder."""
+"""Which files a child may use: the runtime, its device, and its scratch folder.
+
+`/proc/self` is resolved once, so a process that a child starts cannot read its own entries there,
+and cannot use CUDA.
+"""
 
 from __future__ import annotations
 

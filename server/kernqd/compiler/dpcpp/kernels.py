@@ -1,4 +1,9 @@
-"""Gives the kernels in the SPIR-V the names and types that they have in C++."""
+"""Gives the kernels in the SPIR-V the names and types that they have in C++.
+
+SPIR-V keeps neither signs, nor element types, nor the number of dimensions. They come from the
+integration header, which DPC++ writes for a host compiler. Sizes of structs come from a second
+pass, as template arguments in error messages, so that it generates no code.
+"""
 
 from __future__ import annotations
 

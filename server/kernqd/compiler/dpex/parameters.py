@@ -1,4 +1,8 @@
-"""How numba-dpex spreads a kernel's arguments over the parameters of its entry point."""
+"""How numba-dpex spreads a kernel's arguments over the parameters of its entry point.
+
+An array of N axes becomes 3 + 2N: count, item size, pointer, shape, and strides in bytes. The
+daemon fills in all but the pointer.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""How types and values are spelled in C++. Integers are unsigned, so that they wrap."""
+"""How types and values are spelled in C++. Integers are unsigned, so that they wrap.
+
+They are signed only where the SPIR-V promises no overflow. Every pointer is a `char*`, and
+structures are bytes with offsets.
+"""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """Launches through dpctl's C interface, with arguments that are laid out once.
 
 Its Python one works out the type of each argument at every launch, which adds half to a small one.
+
+SYCL's last dimension is SPIR-V's x, so dpctl gets ranges in the reverse of kernq's order.
 """
 
 from __future__ import annotations

@@ -2,6 +2,9 @@
 
 Pointers keep their types and their arithmetic. Only what touches memory changes, and the functions
 that do so get the table from their callers.
+
+Intel's CPU runtime refuses a pointer argument that is not a real allocation. So the kernel's own
+pointer parameters become 64-bit integers, which the host passes as bytes.
 """
 
 from __future__ import annotations

@@ -19,6 +19,7 @@ from kernqd.compiler.ir.spirv.opcodes import (
 ATOMICS = ATOMIC_READS | {Op.ATOMIC_STORE, Op.ATOMIC_FLAG_CLEAR}
 COPIES = frozenset({Op.COPY_MEMORY, Op.COPY_MEMORY_SIZED})
 
+# Intel's CPU driver writes four halves for `vstorea_half3`, so all four are checked.
 _THREE_TAKE_FOUR = frozenset({Std.VLOADA_HALFN, Std.VSTOREA_HALFN, Std.VSTOREA_HALFN_R})
 
 
