@@ -28,6 +28,19 @@ from tests.support.long_work import (
 )
 
 CHECKPOINTS = "unfinished-1/*/*/checkpoint-*[0-9]"
+GRIND = """KERNEL grind(GLOBAL volatile uint *state, uint turns, uint rounds) {
+    size_t i = get_global_id(0);
+    for (uint turn = 0; turn < turns; turn++) {
+        uint x = state[i];
+        for (uint round = 0; round < rounds; round++) {
+            x ^= x << 13;
+            x ^= x >> 17;
+            x ^= x << 5;
+        }
+        state[i] = x;
+    }
+    state[i] += 1;
+}"""
 
 
 @pytest.fixture(scope="module")
@@ -53,6 +66,12 @@ def daemon(own):
 
 def noted(report, words):
     return any(words in note for note in report.notes)
+
+
+def until_in_a_checkpoint(daemon):
+    deadline = time.monotonic() + 60
+    while not files(daemon, "unfinished-1/*/*/*.draft"):
+        assert time.monotonic() < deadline
 
 
 def test_after_sigterm_a_job_goes_on_where_it_was_and_its_client_waits(daemon, gpu):
@@ -87,9 +106,7 @@ def test_kills_at_any_moment_apply_no_update_twice(daemon, gpu):
     daemon.configure(checkpoint_seconds=0.05)
     daemon.restart(signal.SIGKILL)  # It has no checkpoint yet.
     eventually(lambda: files(daemon, CHECKPOINTS))
-    deadline = time.monotonic() + 60
-    while not files(daemon, "unfinished-1/*/*/*.draft"):
-        assert time.monotonic() < deadline
+    until_in_a_checkpoint(daemon)
     daemon.restart(signal.SIGKILL)
     for _ in range(2):
         before = len(daemon.events("checkpoint"))
@@ -105,19 +122,34 @@ def test_kills_at_any_moment_apply_no_update_twice(daemon, gpu):
 
 
 def test_a_single_long_group_goes_on_from_inside(daemon, gpu):
-    daemon.reload(checkpoint_seconds=0.1)
-    work = Churning(gpu, items=64, steps=1)
-    job = gpu.submit(work.on(work.first.copy()), detach=True)
-    eventually(lambda: daemon.events("checkpoint", job=job.id))
-    for number in (signal.SIGTERM, signal.SIGKILL):
-        assert not job.done()
+    """It keeps updating its array, so a group that began again would give a wrong result."""
+    rng, work, grind = random.Random(1), Churning(gpu, 2.5, 64, 1), portable.compile(gpu, GRIND)
+    state, turns = work.padded(32 << 20), work.rounds // 500
+    job = grind["grind"].submit(state, turns, 500, global_size=64, local_size=64, detach=True)
+
+    def spent():
+        return gpu.jobs(ended=0)[0].device_seconds
+
+    def restart(number, checkpoint_seconds):
+        """Return the device time of the point that the job goes on from."""
+        daemon.configure(checkpoint_seconds=checkpoint_seconds)
         daemon.restart(number)
-        eventually(lambda: daemon.events("checkpoint", job=job.id))
+        (resumed,) = eventually(lambda: daemon.events("job resumed", job=job.id))
         assert not daemon.events("checkpoint not used")
-    report = job.result()
-    assert_array_equal(report.arrays["state"], work.expected())
-    assert noted(report, "went on from its checkpoint")
-    assert not noted(report, "went on from its inputs")
+        return resumed["device_seconds"]
+
+    moment = rng.uniform(0.2, 0.5)
+    reached = eventually(lambda: (seconds := spent()) > moment and seconds)
+    assert (point := restart(signal.SIGTERM, 0.1)) >= reached
+    until_in_a_checkpoint(daemon)
+    assert (later := restart(signal.SIGTERM, 0.1)) >= point + 0.1
+    until_in_a_checkpoint(daemon)
+    assert restart(signal.SIGKILL, 0.1) >= later
+    eventually(lambda: daemon.events("checkpoint", job=job.id))
+    time.sleep(rng.uniform(0, 0.2))
+    assert restart(signal.SIGKILL, 300) > later
+    assert not noted(job.result(), "went on from its inputs")
+    assert_array_equal(state[:64], portable.churned(work.first, 500 * turns))
 
 
 def test_a_checkpoint_that_another_build_wrote_is_passed_over(daemon, gpu):
@@ -188,14 +220,14 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_point(daemon, gpu):
 
 
 def test_checkpoints_count_against_the_quota_which_costs_only_them(daemon, gpu):
-    work = Churning(gpu, seconds=0.6)
-    size = work.first.nbytes
+    """It has few work-items, since a checkpoint also holds the state of all that have paused."""
+    work, size = Churning(gpu, seconds=0.6, items=256), 1 << 20
     for room, written in ((1.5, False), (2.5, True)):
         daemon.reload(checkpoint_seconds=0.05, result_space=int(room * size))
-        job, used = gpu.submit(work.on(work.first.copy()), detach=True), set()
+        job, used = gpu.submit(work.on(work.padded(size)), detach=True), set()
         while not job.done():
             used.add(gpu.usage()[0].result_bytes // size)
-        assert_array_equal(job.result().arrays["state"], work.expected())
+        assert_array_equal(job.result().arrays["state"][: work.items], work.expected())
         assert max(used) == int(room)
         assert noted(job.result(), "result_space") != written
         assert (len(daemon.events("checkpoint", job=job.id)) > 1) == written

@@ -37,12 +37,13 @@ def test_a_snapshot_is_of_one_moment_and_the_job_goes_on(gpu):
 
 
 def test_a_snapshot_outlasts_cuts(daemon):
+    """No connection carries more than a quarter of it, so a read that began again would not end."""
     with Relay(daemon.tcp) as relay:
         counts, _ = start(daemon.connect(relay.address))
-        relay.passed, relay.cut_every, relay.cut_after = 0, 2 << 20, 2 << 20
+        relay.connections, relay.cut_every, relay.cut_after = 0, 2 << 20, 2 << 20
         snapshot = counts.read(wait=False)
         assert snapshot[0] == snapshot[-1] > 0
-        assert relay.passed < 1.5 * snapshot.nbytes
+        assert relay.connections >= 3
         relay.cut_after = None
         daemon.close_clients()
 

@@ -43,24 +43,22 @@ def with_users(daemon):
     return daemon.start()
 
 
-@pytest.mark.timeout(480)
 def test_two_users_who_each_hold_most_of_the_device_take_turns(new_daemon, backend):
     """On a GPU it needs the card to itself, and host memory for 60% of the card's."""
     lab = with_users(new_daemon(backend, env=SMALL_CPU))
     users = [lab.connect(token=token) for token in lab.tokens.values()]
     count = int(0.7 * users[0].devices()[0].memory) // 4096 * 1024 if backend == "cuda" else COUNT
     programs = [portable.compile(gpu, SOURCE) for gpu in users]
-    buffers = [gpu.zeros(count, np.uint32) for gpu in users]
-    factor, terms = 0, [0, 0]
-    for turn in range(2):
-        factor = 3 * factor + 1
-        for n, (program, data) in enumerate(zip(programs, buffers, strict=True)):
-            key, wrong = 10 * turn + n, np.zeros(1, np.int32)
-            terms[n] = 3 * terms[n] + key
-            report = program["stir"].run(data, key, global_size=count)
-            assert came_back(report)
-            program["count_wrong"].run(data, factor, terms[n], wrong, global_size=count)
-            assert wrong == 0
+    buffers, factor, terms = [], 4, [4 * key + 10 for key in range(2)]
+    for key, (gpu, program) in enumerate(zip(users, programs, strict=True)):
+        buffers.append(gpu.zeros(count, np.uint32))
+        program["stir"].run(buffers[-1], key, global_size=count)
+    for key, (program, data) in enumerate(zip(programs, buffers, strict=True)):
+        assert came_back(program["stir"].run(data, key + 10, global_size=count))
+        wrong = np.zeros(1, np.int32)
+        program["count_wrong"].run(data, factor, terms[key], wrong, global_size=count)
+        assert wrong == 0
+    assert users[0].usage()[0].swap_memory > count  # over a quarter of its bytes
     ids = np.arange(count - 2048, count, dtype=np.uint64)
     for data, term in zip(buffers, terms, strict=True):
         expected = (ids ^ ids >> 32).astype(np.uint32) * factor + term

@@ -21,6 +21,10 @@ class Churning:
         launch = self.churn.step(state, self.rounds, 0, global_size=self.items, local_size=64)
         return [launch] * self.steps
 
+    def padded(self, size):
+        """Return an array of so many bytes, of which the launches update only the start."""
+        return np.pad(self.first, (0, size // 4 - self.items))
+
     def expected(self, jobs=1):
         state = self.first
         for _ in range(jobs * self.steps):

@@ -63,7 +63,7 @@ def call(function, name=None, in_context=True):
                 require(getattr(_thread, "context", None) is _CONTEXT, "INVALID_CONTEXT")
             result = function(*arguments)
         except DriverError as error:
-            return cu.CUresult[f"CUDA_ERROR_{error.args[0]}"], None
+            return getattr(cu.CUresult, f"CUDA_ERROR_{error.args[0]}"), None
         return cu.CUresult.CUDA_SUCCESS, *(result if type(result) is tuple else (result,))
 
     _calls[name or function.__name__] = answer
@@ -71,7 +71,8 @@ def call(function, name=None, in_context=True):
 
 
 def _attribute(which, device):
-    named = {cu.CUdevice_attribute[f"CU_DEVICE_ATTRIBUTE_{k}"]: v for k, v in _ATTRIBUTES.items()}
+    kind = cu.CUdevice_attribute  # Later bindings' enums cannot be indexed by name.
+    named = {getattr(kind, f"CU_DEVICE_ATTRIBUTE_{k}"): v for k, v in _ATTRIBUTES.items()}
     return named.get(which, 0)
 
 

@@ -125,7 +125,12 @@ class Spool:
             self._saved_at = job.meter.ticket.charged
             point = f"its checkpoint at {position.fraction:.0%}" if position else "its inputs"
             job.meter.note([f"After {self._cut_off_by}, the job went on from {point}."])
-            log.info("job resumed", job=job.id, fraction=job.meter.fraction)
+            log.info(
+                "job resumed",
+                job=job.id,
+                fraction=job.meter.fraction,
+                device_seconds=self._saved_at,
+            )
 
     def is_due(self, checkpoint_seconds: float) -> bool:
         return self._job.meter.ticket.charged - self._saved_at >= checkpoint_seconds
