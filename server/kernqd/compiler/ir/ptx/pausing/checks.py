@@ -164,7 +164,7 @@ class Loops:
         if is_on_false:
             latch.targets.reverse()
         for original in reversed(count.logic):
-            self._sink(original, loop, latch, slow)
+            self._sink(original, loop, count, slow)
         return strip
 
     def _put_before(
@@ -175,19 +175,41 @@ class Loops:
         at = statements.index(instruction)
         statements[at:at] = added
 
-    def _sink(self, instruction: Instruction, loop: flow.Loop, latch: Block, slow: Block) -> None:
+    def _sink(self, instruction: Instruction, loop: flow.Loop, count: Count, slow: Block) -> None:
         """Move what the loop no longer needs to the end of a strip. The assembler would not."""
         (read, (result,)), blocks = uses(instruction), map(self._body.blocks.get, loop.blocks)
-        if instruction not in latch.statements:
+        latch = self._body.blocks[loop.latches[0]]
+        if instruction not in latch.statements or result in self._live[loop.head]:
             return
         for block in filter(None, blocks):
             if result == block.predicate or any(result in uses(i)[0] for i in block.instructions()):
                 return
         later = latch.statements[latch.statements.index(instruction) :]
         written = {name for i in later if isinstance(i, Instruction) for name in uses(i)[1]}
-        if written.isdisjoint(read) and result not in self._live[loop.head]:
-            latch.statements.remove(instruction)
-            slow.statements.insert(0, instruction)
+        if not (stale := written.intersection(read)):
+            moved: list[Statement] = [instruction]
+        elif stale == {count.register} and instruction is count.logic[0]:
+            moved = _compare_a_step_back(count)
+        else:
+            return
+        latch.statements.remove(instruction)
+        slow.statements[:0] = moved
+
+
+def _compare_a_step_back(count: Count) -> list[Statement]:
+    """Make the comparison of a turn after its end, when the counter has moved on."""
+    bits, comparison = count.type[2:], count.logic[0]
+    earlier, step = f"{K}a{bits}", f"{K}b{bits}"
+    text = _total(bits, earlier, count.compared.root, count.compared)
+    text += f"{_total(bits, step, '0', count.step)} sub.s{bits} {earlier}, {earlier}, {step};"
+    operands = ((earlier,) if each == (count.register,) else each for each in comparison.operands)
+    return [*read_statements(text), replace(comparison, operands=tuple(operands))]
+
+
+def _total(bits: str, target: str, start: str, terms: Sum) -> str:
+    addends = (str(terms.constant), *terms.invariants)
+    sums = "".join(f"add.s{bits} {target}, {target}, {each};" for each in addends)
+    return f"mov.b{bits} {target}, {start}; {sums}"
 
 
 def _can_be_cut(count: Count) -> bool:
@@ -223,22 +245,16 @@ def _stop_of_strip(count: Count, stop: str, fuel: int) -> str:
     """Put in `stop` the counter's value in a strip's last turn, or the bound if that is sooner."""
     bits = count.type[2:]
     first, span, turns = f"{K}a{bits}", f"{K}b{bits}", f"{K}c{bits}"
-
-    def total(target: str, start: str, terms: Sum) -> str:
-        addends = (str(terms.constant), *terms.invariants)
-        sums = "".join(f"add.s{bits} {target}, {target}, {each};" for each in addends)
-        return f"mov.b{bits} {target}, {start}; {sums}"
-
     text = f"""
         ld.param.u{bits} {turns}, {runtime.field(Field.FUEL)};
         shr.u{bits} {turns}, {turns}, {fuel.bit_length()};
         min.u{bits} {turns}, {turns}, {_MAX_STRIP};
-        {total(first, count.compared.root, count.compared)}
+        {_total(bits, first, count.compared.root, count.compared)}
     """
     if count.order != ".ne":
         nearer = "min" if count.order in (".lt", ".le") else "max"
         return f"""{text}
-            {total(span, "0", count.step)}
+            {_total(bits, span, "0", count.step)}
             mad.lo.s{bits} {span}, {span}, {turns}, {first};
             {nearer}{count.type} {stop}, {span}, {count.bound};
         """
