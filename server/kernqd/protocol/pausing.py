@@ -11,8 +11,8 @@ Paused groups are kept in the *room*, which is device memory that starts as zero
     slots    each laid out as its pass sees fit
 
 A group's key is `first_key` plus its number within the slice. To pause for the first time it
-claims a slot by compare-and-swap on the owners, trying each in turn from a place that depends only
-on the group, so that all its work-items find the same one. If none is free it runs on. A group that
+claims a slot by compare-and-swap on the owners, trying them all in an order that depends only on
+the group, so that all its work-items find the same one. If none is free it runs on. A group that
 has paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
 that have ended, and does not clear them.
 """
@@ -41,7 +41,7 @@ class Field(IntEnum):
     """The u64 lanes of the last parameter. In SPIR-V the room is a parameter just before it."""
 
     FUEL = 0  # from 1 to MAX_FUEL
-    UNTIMED = 1  # If set, pause whenever the fuel runs out. If not, only once the slice is late.
+    LOOKS = 1  # If set, pause at this look at the time, even if it is early. SPIR-V takes it as 1.
     SLOTS = 2  # how many there are; with none, the kernel never pauses
     FIRST_KEY = 3
     ORDERS = 4  # their offset in the room; 0 if every group is fresh

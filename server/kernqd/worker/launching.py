@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import Slice, Slicer, WaveLimit
+from kernqd.protocol.hardware import Form
 from kernqd.protocol.pausing import Frame, RoomLayout
 from kernqd.protocol.plan import Geometry, Launch, Pointers, View
 from kernqd.protocol.signature import Signature
@@ -145,7 +146,8 @@ class Launching:
         if not setting.config.device.stoppable and self._has_new_values():
             loaded.items_per_second = 0.0
         groups, slots = self._step.geometry.groups, room.layout.slots
-        slicer = PausingSlicer(groups, slots=slots, **self._options(launch))
+        paces = setting.config.device.form is Form.PTX
+        slicer = PausingSlicer(groups, slots=slots, paces=paces, **self._options(launch))
         hidden = loaded.stateful and loaded.signature.uses_state
         hidden |= bool(loaded.frame and loaded.frame.reads_clock)
         written = None if hidden else [(slot.memory, 0, slot.size) for slot in setting.slots]

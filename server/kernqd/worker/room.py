@@ -31,7 +31,8 @@ class Room:
             self._has_owners = slice.orders is not None
         self._slices += 1
         first_key = 1 + self._slices % PIECES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
-        return Pause(self.memory, self.layout, first_key, slice.orders is not None, slice.fuel)
+        ordered = slice.orders is not None
+        return Pause(self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks)
 
     def outcome(self, slice: Slice, pause: Pause, piece: Piece) -> Outcome:
         """Wait for a slice, and find out which slots its groups have claimed."""

@@ -16,6 +16,8 @@ from kernqd.protocol.signature import Triple
 Numbers = NDArray[np.intp]
 
 _FIRST_FUEL = 1 << 14
+_FIRST_LOOKS = 128
+_PACED_PATIENCE = 1.5
 _FREE = -1
 
 
@@ -34,8 +36,12 @@ class PausingSlicer(Slicer):
     orders that say which is which.
     """
 
-    def __init__(self, groups: Triple, *, slots: int, **options: Any) -> None:
-        """There must be a slot for each group, or more than a wave of them."""
+    def __init__(self, groups: Triple, *, slots: int, paces: bool = False, **options: Any) -> None:
+        """There must be a slot for each group, or more than a wave of them.
+
+        A GPU favours its oldest groups, which would end early and leave it unevenly filled. So
+        where the device `paces`, a crowded single wave gets equal work in a slice, not equal time.
+        """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
         """The group that is saved in each slot, or a negative number."""
@@ -49,6 +55,8 @@ class PausingSlicer(Slicer):
         self._next = 0  # where to go on, if one box could not hold all that were wanted
         self._starving = self._stalled = False
         self._fuel = None if self._stoppable else _FIRST_FUEL
+        is_crowded = self._wave / 2 < self.total <= self._wave
+        self._looks = _FIRST_LOOKS if paces and is_crowded and not self._polls else 0
         self._overlaps = slots >= min(self.total, 2 * self._wave + 2)
         if self._polls and not self._stoppable:
             # A group with no slot runs on, and might wait for ever for one that has paused.
@@ -94,6 +102,9 @@ class PausingSlicer(Slicer):
         self._put_back_all(fresh[~inside])
         if self.stepping:
             return Slice(first, stop - first, origin, box, None, 1, orders)
+        if self._looks and len(paused) == self.total:
+            budget = self._target * _PACED_PATIENCE
+            return Slice(first, stop - first, origin, box, budget, None, orders, self._looks)
         # Short groups are given time to end, so that slices can be queued ahead again.
         budget = self._target * (PATIENCE if self._size >= 2 * self._wave else 1)
         timed = budget if self._stoppable else None
@@ -125,6 +136,10 @@ class PausingSlicer(Slicer):
             return
         if offered := int(np.count_nonzero(fresh)):
             self._learn(offered, int(np.count_nonzero(fresh & ended)), seconds)
+        if slice.looks:
+            self._looks = max(
+                1, round(slice.looks * min(GROWTH, self._target / max(seconds, 1e-7)))
+            )
         if self._fuel and outcome.paused.size:
             waves = math.ceil(np.count_nonzero(ran) / self._wave)
             fitting = self._fuel * min(GROWTH, self._target * waves / max(seconds, 1e-7))

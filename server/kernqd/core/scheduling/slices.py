@@ -35,6 +35,7 @@ class Slice(NamedTuple):
     budget: float | None  # groups that would start later than this are left out
     fuel: int | None = None  # Groups pause after so much; without it, at the end of the budget.
     orders: NDArray[np.uint32] | None = None  # as in `kernqd.protocol.pausing`
+    looks: int = 0  # If set, work-items pause at this look at the time, even within the budget.
 
 
 class WaveLimit(NamedTuple):

@@ -94,13 +94,14 @@ class Pause:
     first_key: int
     has_orders: bool
     fuel: int | None  # Groups pause after so much; without it, when the budget is spent.
+    looks: int = 0  # If set, they pause at this look at the time, should that come sooner.
 
     def fields(self, timed_fuel: int) -> tuple[int, ...]:
         """Return the kernel's last parameter, up to `Field.EXTRA`."""
         layout = self.layout
         orders = layout.orders if self.has_orders else 0
         places = (layout.slots, self.first_key, orders, layout.offset_of(0), layout.slot_bytes)
-        return (self.fuel or timed_fuel, self.fuel is not None, *places)
+        return (self.fuel or timed_fuel, 1 if self.fuel else self.looks, *places)
 
 
 NO_PAUSE = (MAX_FUEL, 0, 0, 0, 0, 0, 0)

@@ -89,6 +89,10 @@ class Entry:
     cooperative: bool
     frame: Frame | None
 
+    def carve_out(self, percent: int) -> None:
+        preference = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT
+        checked(cu.cuFuncSetAttribute(self.function, preference, percent), Reason.INVALID_LAUNCH)
+
 
 class CudaPiece:
     def __init__(self, lanes: Lanes, lane: _Lane, groups: int, due: float | None) -> None:
@@ -108,10 +112,16 @@ class CudaPiece:
 
 class CudaLaunch:
     def __init__(
-        self, entry: Entry, values: list[bytes], grid: Grid, wave: int, pauses: bool
+        self,
+        entry: Entry,
+        values: list[bytes],
+        grid: Grid,
+        wave: int,
+        pauses: bool,
+        carveout: int | None,
     ) -> None:
         self.wave = wave
-        self._pauses = pauses
+        self._pauses, self._carveout = pauses, carveout
         self._entry = entry
         self._grid = grid
         sizes = zip(grid.groups, grid.local_size, grid.global_size, strict=True)
@@ -137,6 +147,8 @@ class CudaLaunch:
             raise ValueError(f"{count} groups are too many for a piece with a budget")
 
         checked(cu.cuCtxSetCurrent(entry.context))
+        if self._carveout is not None:
+            entry.carve_out(self._carveout)
         lane = entry.lanes.take()
         try:
             launch, self._whole = (

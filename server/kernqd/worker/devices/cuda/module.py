@@ -27,6 +27,10 @@ _WARP = 32
 # This suits OpenCL's widest type, a vector of 16 longs.
 _LOCAL_ALIGNMENT = 128
 
+_RESERVED_SHARED = 1024  # in each block, for the driver
+_ANY_CARVEOUT = -1
+_MANY_WAVES = 16
+
 # A multiprocessor's registers are in four banks, and each warp lives in one of them.
 _BANKS = 4
 _REGISTERS_PER_BANK = 16384
@@ -77,7 +81,7 @@ class CudaKernel:
             checked(cu.cuFuncGetParamInfo(entry.function, index), Reason.INTERNAL)
             for index in range(len(signature.parameters))
         ]
-        self._waves: dict[tuple[int, int], int] = {}
+        self._fits: dict[tuple[int, int, int], tuple[int, int | None]] = {}
         self._dynamic_limit = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES)
 
         max_group = self._get(_Attribute.CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK)
@@ -98,7 +102,7 @@ class CudaKernel:
     def bind(self, arguments: Sequence[Argument], grid: Grid) -> CudaLaunch:
         values, shared_bytes = _laid_out(arguments, grid.shared_bytes)
         self._check_shared(shared_bytes, grid.shared_bytes)
-        pauses = self._entry.frame is not None
+        pauses, own_bytes = self._entry.frame is not None, shared_bytes
         if self._entry.frame and (scratch := self._entry.frame.scratch_bytes):
             with_scratch = aligned(shared_bytes) + scratch
             pauses = self.limits.local_bytes + with_scratch <= self._device.local_memory
@@ -112,7 +116,9 @@ class CudaKernel:
                 f"but these have {sizes}.",
             )
         threads = math.prod(grid.local_size)
-        wave = self._wave(threads, grid.shared_bytes)
+        wave, carveout = self._fit(threads, grid.shared_bytes, own_bytes)
+        if carveout is not None and math.prod(grid.groups) < _MANY_WAVES * wave:
+            carveout = _ANY_CARVEOUT
         if self._entry.cooperative and (blocks := math.prod(grid.groups)) > wave:
             raise Error(
                 Reason.INVALID_LAUNCH,
@@ -123,19 +129,39 @@ class CudaKernel:
                 groups=blocks,
                 max_groups=wave,
             )
-        return CudaLaunch(self._entry, values, grid, wave, pauses)
+        return CudaLaunch(self._entry, values, grid, wave, pauses, carveout)
 
-    def _wave(self, threads: int, shared_bytes: int) -> int:
-        if (threads, shared_bytes) not in self._waves:
-            function = self._entry.function
+    def _fit(self, threads: int, shared_bytes: int, own_bytes: int) -> tuple[int, int | None]:
+        """Return the blocks in a wave, and the carve-out to launch with, if it must be said."""
+        if (key := (threads, shared_bytes, own_bytes)) not in self._fits:
             checked(cu.cuCtxSetCurrent(self._entry.context))
             self._allow_shared(shared_bytes)
-            resident = checked(
-                cu.cuOccupancyMaxActiveBlocksPerMultiprocessor(function, threads, shared_bytes),
-                Reason.INVALID_LAUNCH,
-            )
-            self._waves[threads, shared_bytes] = max(resident, 1) * self._device.compute_units
-        return self._waves[threads, shared_bytes]
+            may_add = self._entry.frame and self._entry.frame.scratch_bytes
+            carveout = self._carveout(threads, shared_bytes, own_bytes) if may_add else None
+            wave = max(self._resident(threads, shared_bytes), 1) * self._device.compute_units
+            self._fits[key] = wave, carveout
+        return self._fits[key]
+
+    def _carveout(self, threads: int, shared_bytes: int, own_bytes: int) -> int:
+        """Choose the per cent of a unit's fast memory that is to be shared memory, not L1 cache.
+
+        The driver goes up in large steps, so the few bytes that pausing adds can cost much cache.
+        A launch of many waves keeps the step of its `own_bytes`, at up to one block in eight.
+        """
+        self._entry.carve_out(_ANY_CARVEOUT)
+        blocks = self._resident(threads, own_bytes)
+        used = blocks * (self.limits.local_bytes + own_bytes + _RESERVED_SHARED)
+        percent = min(100, 100 * used // (self._device.local_memory + _RESERVED_SHARED))
+        self._entry.carve_out(percent)
+        kept = self._resident(threads, shared_bytes)
+        self._entry.carve_out(_ANY_CARVEOUT)
+        return percent if 8 * kept >= 7 * blocks else _ANY_CARVEOUT
+
+    def _resident(self, threads: int, shared_bytes: int) -> int:
+        count = cu.cuOccupancyMaxActiveBlocksPerMultiprocessor
+        return int(
+            checked(count(self._entry.function, threads, shared_bytes), Reason.INVALID_LAUNCH)
+        )
 
     def _check_shared(self, size: int, stated: int) -> None:
         room = self._device.local_memory - self.limits.local_bytes

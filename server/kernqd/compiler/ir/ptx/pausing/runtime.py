@@ -32,13 +32,13 @@ SCRATCH_BYTES = _PAUSED_LANES + 4 * 32
 
 _P, _A, _B, _C, _D = (f"{K}{name}" for name in ("p", "a32", "b32", "c32", "d32"))
 _AT, _WIDE, _OTHER = (f"{K}{name}" for name in ("a64", "b64", "c64"))
-_FIRST = f"{K}first"
+_FIRST, _LOOKS = f"{K}first", f"{K}looks"
 _UNROLLED_BYTES = 64
 _GOLDEN = 2654435761  # spreads a row of numbers evenly
 
 REGISTERS = f"""
     .reg .pred {_P}, {_FIRST};
-    .reg .b32 {_A}, {_B}, {_C}, {_D}, {FUEL}, {POINT};
+    .reg .b32 {_A}, {_B}, {_C}, {_D}, {FUEL}, {POINT}, {_LOOKS};
     .reg .b64 {_AT}, {_WIDE}, {_OTHER}, {FRAME};
 """
 
@@ -117,7 +117,7 @@ def look(point: int, together: bool) -> str:
         ld.global.nc.u64 {_AT}, [{_AT}]; mov.u64 {_WIDE}, %globaltimer;
         setp.ge.u64 {_P}, {_WIDE}, {_AT};
     {K}untimed{point}:
-        ld.param.u32 {_A}, {field(Field.UNTIMED)}; setp.ne.or.u32 {_P}, {_A}, 0, {_P};
+        sub.u32 {_LOOKS}, {_LOOKS}, 1; setp.eq.or.u32 {_P}, {_LOOKS}, 0, {_P};
         {f"bar.red.or.pred {_P}, 0, {_P};" * together}
         @{_P} bra {K}save{point};
     {K}on{point}:
@@ -164,9 +164,13 @@ def warp_vote(point: int, mask: str) -> str:
 def claim(point: int) -> str:
     """Find the block's slot, set `FRAME`, and leave the slot's number in `_A`.
 
-    `_FIRST` tells whether this thread has just taken the slot for the block.
+    `_FIRST` tells whether this thread has just taken the slot for the block. Taken slots lie in
+    long rows, and walking one costs milliseconds. So after the slot of its own number, a block
+    tries as many as there are at random, and only then each in turn.
     """
-    fresh, probe, found = (f"{K}{name}{point}" for name in ("fresh", "probe", "found"))
+    fresh, probe, next_, found = (
+        f"{K}{name}{point}" for name in ("fresh", "probe", "next", "found")
+    )
     return f"""
     {K}save{point}:
         setp.ne.u32 {_FIRST}, 0, 0;
@@ -176,19 +180,24 @@ def claim(point: int) -> str:
         bra {found};
     {fresh}:
         {_unless_set(Field.SLOTS, f"{K}on{point}")}
-        mov.b32 {_C}, {_A};
-        mul.lo.u32 {_A}, {_B}, {_GOLDEN}; mul.hi.u32 {_A}, {_A}, {_C};
-        setp.lt.u32 {_P}, {_B}, {_C}; selp.b32 {_A}, {_B}, {_A}, {_P};
+        add.u32 {_C}, {_A}, {_A};
+        setp.lt.u32 {_P}, {_B}, {_A}; mov.b32 {_A}, {_B};
         ld.param.u32 {_D}, {field(Field.FIRST_KEY)}; add.u32 {_B}, {_B}, {_D};
+        @!{_P} bra {next_};
     {probe}:
         .pragma "nounroll";
         {_FIND_OWNER}
-        atom.global.cas.b32 {_D}, [{_AT}], 0, {_B};
+        ld.volatile.global.u32 {_D}, [{_AT}]; setp.eq.u32 {_P}, {_D}, 0;
+        @{_P} atom.global.cas.b32 {_D}, [{_AT}], 0, {_B};
         setp.eq.u32 {_FIRST}, {_D}, 0;
         setp.eq.or.u32 {_P}, {_D}, {_B}, {_FIRST}; @{_P} bra {found};
-        sub.u32 {_C}, {_C}, 1; setp.eq.u32 {_P}, {_C}, 0; @{_P} bra {K}on{point};
+    {next_}:
+        setp.eq.u32 {_P}, {_C}, 0; @{_P} bra {K}on{point};
+        sub.u32 {_C}, {_C}, 1;
         ld.param.u32 {_D}, {field(Field.SLOTS)};
-        add.u32 {_A}, {_A}, 1; setp.eq.u32 {_P}, {_A}, {_D}; selp.b32 {_A}, 0, {_A}, {_P};
+        mul.lo.u32 {_A}, {_B}, {_GOLDEN}; xor.b32 {_A}, {_A}, {_C};
+        mul.lo.u32 {_A}, {_A}, {_GOLDEN}; mul.hi.u32 {_A}, {_A}, {_D};
+        setp.lt.u32 {_P}, {_C}, {_D}; selp.b32 {_A}, {_C}, {_A}, {_P};
         bra {probe};
     {found}:
         {_FIND_FRAME}
@@ -325,7 +334,7 @@ def opening(restore_shared: str, cooperates: bool, in_warps: bool, fresh: str, e
             bar.sync 0;
         """
     return f"""
-        {REFILL} {NOT_RESUMING} {clear}
+        {REFILL} ld.param.u32 {_LOOKS}, {field(Field.LOOKS)}; {NOT_RESUMING} {clear}
         {_number(_B, "%ctaid", "%nctaid")}
         {_read_order(fresh)}
         setp.eq.u32 {_P}, {_A}, {pausing.LEAVE}; @{_P} exit;

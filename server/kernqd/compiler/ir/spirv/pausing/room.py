@@ -78,7 +78,7 @@ class Room:
         code = self._code
         flag = self._at(self._marks, code.number(marks.STOP))
         stop = code.size(Op.U_CONVERT, code.value(Op.LOAD, code.byte, flag, Access.VOLATILE))
-        reasons = code.size(Op.BITWISE_OR, stop, self.field(Field.UNTIMED))
+        reasons = code.size(Op.BITWISE_OR, stop, self.field(Field.LOOKS))
         with code.when(code.negate(code.equals(reasons, 0))):
             yield
 
