@@ -133,25 +133,36 @@ def test_slices_that_cannot_be_ended_early_are_never_a_guess(wave, seconds, stal
     max_size=st.sampled_from([24, 1 << 20]),
     polls=st.booleans(),
     stoppable=st.booleans(),
+    is_ptx=st.booleans(),
     part=st.booleans(),
     seed=st.integers(),
 )
 def test_every_group_begins_once_and_goes_on_from_its_own_slot(
-    groups, wave, target, max_box, max_size, polls, stoppable, part, seed
+    groups, wave, target, max_box, max_size, polls, stoppable, is_ptx, part, seed
 ):
     chance, total = random.Random(seed), math.prod(groups)
     span = tuple(sorted(chance.sample(range(total + 1), 2))) if part else (0, total)
     slots = wave + 1 + chance.randrange(wave + 2)
     options = {"wave": wave, "target": target, "max_box": max_box, "max_size": max_size}
+    options |= {"paces": is_ptx, "chains": is_ptx}
     slicer = PausingSlicer(
         groups, slots=slots, polls=polls, span=span, stoppable=stoppable, **options
     )
-    numbers = np.arange(total).reshape(groups[::-1])
-    left = [chance.choice([1, 1, 1, 2, 9]) for _ in range(total)]
-    begun, ended, saved = [], [], {}
-    while slicer.done < slicer.total:
-        assert slicer.has_next(0)
-        piece = slicer.take()
+    numbers, lengths = (
+        np.arange(total).reshape(groups[::-1]),
+        chance.choice([[1, 1, 2, 9], [7, 12]]),
+    )
+    left = [chance.choice(lengths) for _ in range(total)]
+    begun, ended, saved, flight = [], [], {}, []
+    while slicer.done < slicer.total or flight:
+        assert flight or slicer.has_next(0)
+        # Plain slices in flight share their owners, which this device does not imitate.
+        while len(flight) < 2 and all(p.orders is not None for p, _ in flight):
+            if not slicer.has_next(len(flight)):
+                break
+            flight.append((slicer.take(), np.flatnonzero(slicer.held < 0).tolist()))
+            assert flight[-1][0].orders is not None or len(flight) == 1
+        piece, free = flight.pop(0)
         assert all(0 < n <= most for n, most in zip(piece.groups, max_box, strict=True))
         box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
         inside = numbers[box[::-1]].ravel().tolist()
@@ -163,20 +174,25 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
             if n and chance.random() < late:
                 skipped.append(n)
             elif order != LEAVE:
-                free = [s for s in range(slots) if slicer.held[s] < 0 and claimed[s] < 0]
                 if order == FRESH:
                     begun.append(group)
                 else:
                     assert saved[order - FIRST_SLOT] == group
-                left[group] -= 1
-                if not left[group] or (order == FRESH and not free):
+                    if not left[group]:
+                        assert is_ptx
+                        continue
+                left[group] = left[group] - 1 if order != FRESH or free else 0
+                if not left[group]:
                     ended.append(group)
                     continue
                 if order == FRESH:
-                    claimed[slot := chance.choice(free)], saved[slot] = n, group
+                    slot = free.pop(chance.randrange(len(free)))
+                    assert slot not in saved or not left[saved[slot]]
+                    claimed[slot], saved[slot] = n, group
                 paused.append(n)
         outcome = Outcome(np.array(skipped, int), np.array(paused, int), claimed)
         slicer.settle(piece, 10 ** chance.uniform(-6, 0), outcome)
+    assert slicer.done == slicer.total
     assert sorted(begun) == sorted(ended) == list(range(*span))
 
 
@@ -203,3 +219,17 @@ def test_without_a_clock_fuel_is_tuned_to_the_target():
         claimed = np.full(8, -1) if number else everyone
         slicer.settle(piece, lengths[-1], Outcome(everyone[:0], everyone, claimed))
     assert max(lengths) <= 0.02 < 1.01 * lengths[-1]
+
+
+def test_a_crowded_wave_is_paced_to_the_target_with_a_slice_always_waiting():
+    options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
+    slicer = PausingSlicer((8, 1, 1), slots=8, paces=True, chains=True, **options)
+    slicer.todo.clear()
+    slicer.hold(list(everyone := np.arange(8)), 0.0)
+    running = slicer.take()
+    for _ in range(20):
+        assert slicer.has_next(1)
+        waiting, seconds = slicer.take(), min(running.looks * 1e-3, running.budget)
+        slicer.settle(running, seconds, Outcome(everyone[:0], everyone, np.full(8, -1)))
+        running = waiting
+    assert running.looks == 20

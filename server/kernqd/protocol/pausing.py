@@ -8,13 +8,15 @@ Paused groups are kept in the *room*, which is device memory that starts as zero
 
     owners   a u32 for each slot: 0 if it is free, or the key of the group that is saved in it
     orders   a u32 for each group of the slice, x fastest: FRESH, LEAVE, or FIRST_SLOT + its slot
+    owners and orders again, for a slice that is queued behind one that uses the first
     slots    each laid out as its pass sees fit
 
 A group's key is `first_key` plus its number within the slice. To pause for the first time it
 claims a slot by compare-and-swap on the owners, trying them all in an order that depends only on
 the group, so that all its work-items find the same one. If none is free it runs on. A group that
 has paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
-that have ended, and does not clear them.
+that have ended, and does not clear them. In PTX, a group that has ended may be told to go on from
+its slot, and then does nothing.
 """
 
 from __future__ import annotations
@@ -86,11 +88,15 @@ class RoomLayout(NamedTuple):
         return 4 * self.slots
 
     @property
+    def table_bytes(self) -> int:
+        return aligned(self.orders + 4 * min(self.groups, MAX_ORDERS))
+
+    @property
     def size(self) -> int:
         return self.offset_of(self.slots)
 
     def offset_of(self, slot: int) -> int:
-        return aligned(self.orders + 4 * min(self.groups, MAX_ORDERS)) + slot * self.slot_bytes
+        return 2 * self.table_bytes + slot * self.slot_bytes
 
     def within(self, size: int) -> RoomLayout:
         """Keep as many slots as fit in `size` bytes."""

@@ -146,8 +146,8 @@ class Launching:
         if not setting.config.device.stoppable and self._has_new_values():
             loaded.items_per_second = 0.0
         groups, slots = self._step.geometry.groups, room.layout.slots
-        paces = setting.config.device.form is Form.PTX
-        slicer = PausingSlicer(groups, slots=slots, paces=paces, **self._options(launch))
+        is_ptx, options = setting.config.device.form is Form.PTX, self._options(launch)
+        slicer = PausingSlicer(groups, slots=slots, paces=is_ptx, chains=is_ptx, **options)
         hidden = loaded.stateful and loaded.signature.uses_state
         hidden |= bool(loaded.frame and loaded.frame.reads_clock)
         written = None if hidden else [(slot.memory, 0, slot.size) for slot in setting.slots]

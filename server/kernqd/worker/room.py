@@ -21,27 +21,35 @@ class Room:
         self.memory = self._allocation.memory
         self._slices = 0
         self._used = self._has_owners = False
+        self._last: Pause | None = None  # while its slice is in flight
 
     def pause_for(self, slice: Slice, held: Numbers | None = None) -> Pause:
         """Make ready for a slice. `held` has a negative number for each free slot."""
-        if held is not None and (slice.orders is not None or self._has_owners):
+        ordered = slice.orders is not None
+        ahead = self._last if ordered else None
+        base = self.layout.table_bytes if ahead and not ahead.base else 0
+        if held is not None and (ordered or self._has_owners):
             owners = np.where(held < 0, 0, TAKEN).astype(np.uint32)
             table = owners if slice.orders is None else np.concatenate([owners, slice.orders])
-            self.memory.write(0, table.data.cast("B"))
-            self._has_owners = slice.orders is not None
+            self.memory.write(base, table.data.cast("B"))
+            self._has_owners = ordered
         self._slices += 1
         first_key = 1 + self._slices % PIECES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
-        ordered = slice.orders is not None
-        return Pause(self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks)
+        self._last = Pause(
+            self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks, base, bool(ahead)
+        )
+        return self._last
 
     def outcome(self, slice: Slice, pause: Pause, piece: Piece) -> Outcome:
         """Wait for a slice, and find out which slots its groups have claimed."""
         skipped = piece.wait()
+        if pause is self._last:
+            self._last = None
         claimed = _NO_CLAIMS
         if piece.paused.size or slice.orders is not None:
             owners = np.zeros(self.layout.slots, np.uint32)
             if slice.orders is None or not slice.orders[piece.paused].all():
-                self.memory.read(0, owners.data.cast("B"))
+                self.memory.read(pause.base, owners.data.cast("B"))
             claimed = owners.astype(np.intp) - pause.first_key
             claimed[claimed >= slice.size] = -1
             self._used = self._has_owners = True

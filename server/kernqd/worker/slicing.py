@@ -37,7 +37,7 @@ class Slices:
         """Run until the end, and return True, or until `go_on` says no."""
         flight, slicer, going = self._flight, self.slicer, True
         while slicer.done < slicer.total:
-            while going and len(flight) < PIECES_IN_FLIGHT and slicer.has_next(len(flight)):
+            while going and len(flight) < PIECES_IN_FLIGHT and self._has_next():
                 self._start()
             if not flight:
                 return False
@@ -48,6 +48,9 @@ class Slices:
     def close(self) -> None:
         while self._flight:
             self._flight.popleft()[2].wait()
+
+    def _has_next(self) -> bool:
+        return self.slicer.has_next(len(self._flight))
 
     def _between(self, go_on: Callable[[], bool]) -> bool:
         return True
@@ -114,14 +117,20 @@ class PausingSlices(Slices):
         outcome = self.room.outcome(slice, pause, piece)
         self.slicer.settle(slice, self._meter.slice_ended(began), outcome)
 
+    @property
+    def _proof_is_due(self) -> bool:
+        """It is tried once no group has ended for the watchdog's time, then ever less often."""
+        return self._written is not None and self.slicer.idle_seconds >= self._patience
+
+    def _has_next(self) -> bool:
+        return super()._has_next() and not (self._flight and self._proof_is_due)
+
     def _between(self, go_on: Callable[[], bool]) -> bool:
-        """Try the proof once no group has ended for the watchdog's time, then ever less often."""
-        idle = self.slicer.idle_seconds
-        if idle < self._watchdog_seconds:
+        if (idle := self.slicer.idle_seconds) < self._watchdog_seconds:
             self._patience = self._watchdog_seconds
-        elif idle >= self._patience and self._written is not None and not self._flight:
+        elif self._proof_is_due and not self._flight:
             self._patience = 2 * idle
-            self._proof = self._proof or self._prove_endless(self._written)
+            self._proof = self._proof or self._prove_endless(self._written or ())
         if self._proof and not all(go_on() for _ in self._proof):
             return False
         self._proof = None

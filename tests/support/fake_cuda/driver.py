@@ -140,6 +140,11 @@ def cuEventSynchronize(event):
     event.wait()
 
 
+@call
+def cuStreamWaitEvent(stream, event, flags):
+    stream.put(event.wait)
+
+
 # Memory
 
 

@@ -18,6 +18,7 @@ Numbers = NDArray[np.intp]
 _FIRST_FUEL = 1 << 14
 _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
+_FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
 _FREE = -1
 
 
@@ -30,17 +31,28 @@ class Outcome(NamedTuple):
 
 
 class PausingSlicer(Slicer):
-    """Is a plain slicer until a group pauses. Then slices come one at a time.
+    """Is a plain slicer until a group pauses.
 
-    Each is a box round the paused groups and the fresh ones that are to fill their places, with
-    orders that say which is which.
+    Then each slice is a box round the paused groups and the fresh ones that are to fill their
+    places, with orders that say which is which.
     """
 
-    def __init__(self, groups: Triple, *, slots: int, paces: bool = False, **options: Any) -> None:
+    def __init__(
+        self,
+        groups: Triple,
+        *,
+        slots: int,
+        paces: bool = False,
+        chains: bool = False,
+        **options: Any,
+    ) -> None:
         """There must be a slot for each group, or more than a wave of them.
 
         A GPU favours its oldest groups, which would end early and leave it unevenly filled. So
         where the device `paces`, a crowded single wave gets equal work in a slice, not equal time.
+
+        Where it `chains`, a slice can wait on the device behind the running one, and may name
+        groups that end meanwhile. Only one of the two has fresh groups, which claim slots.
         """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
@@ -57,6 +69,9 @@ class PausingSlicer(Slicer):
         self._fuel = None if self._stoppable else _FIRST_FUEL
         is_crowded = self._wave / 2 < self.total <= self._wave
         self._looks = _FIRST_LOOKS if paces and is_crowded and not self._polls else 0
+        self._chains = chains and not self._polls
+        self._ordered: list[bool] = []  # for each such slice in flight, whether it has fresh groups
+        self._few_end = False
         self._overlaps = slots >= min(self.total, 2 * self._wave + 2)
         if self._polls and not self._stoppable:
             # A group with no slot runs on, and might wait for ever for one that has paused.
@@ -77,6 +92,9 @@ class PausingSlicer(Slicer):
         return not self._next
 
     def has_next(self, in_flight: int) -> bool:
+        if in_flight and self._ordered:
+            may_chain = self._chains and not self.stepping and self.round_is_over
+            return may_chain and bool(self.occupied.size) and (self._few_end or not self.todo)
         if self.occupied.size:
             return not in_flight
         return super().has_next(in_flight) and (self._overlaps or not in_flight)
@@ -100,6 +118,7 @@ class PausingSlicer(Slicer):
         inside = (first <= fresh) & (fresh < stop)
         orders[fresh[inside] - first] = FRESH
         self._put_back_all(fresh[~inside])
+        self._ordered.append(bool(inside.any()))
         if self.stepping:
             return Slice(first, stop - first, origin, box, None, 1, orders)
         if self._looks and len(paused) == self.total:
@@ -117,7 +136,7 @@ class PausingSlicer(Slicer):
             self.idle_seconds = 0.0
             self.finish(slice, seconds, runs_of(outcome.skipped))
             return
-        orders = np.zeros(slice.size, np.uint32) if slice.orders is None else slice.orders
+        orders = self._orders_in_force(slice)
         ran, ended = orders != LEAVE, orders != LEAVE
         ran[outcome.skipped] = ended[outcome.skipped] = ended[outcome.paused] = False
         fresh, resumed = orders == FRESH, orders >= FIRST_SLOT
@@ -131,12 +150,13 @@ class PausingSlicer(Slicer):
         self.done += (count := int(np.count_nonzero(ended)))
         self.idle_seconds = 0.0 if count else self.idle_seconds + seconds
         self._stalled = not ran.any()
+        self._few_end = count <= _FEW * int(np.count_nonzero(ran))
         self._starving = self._polls and not count
         if self.stepping:
             return
         if offered := int(np.count_nonzero(fresh)):
             self._learn(offered, int(np.count_nonzero(fresh & ended)), seconds)
-        if slice.looks:
+        if slice.looks and not count:
             self._looks = max(
                 1, round(slice.looks * min(GROWTH, self._target / max(seconds, 1e-7)))
             )
@@ -150,10 +170,19 @@ class PausingSlicer(Slicer):
         self.held[: len(groups)] = groups
         self._clock = seconds
 
+    def _orders_in_force(self, slice: Slice) -> NDArray[np.uint32]:
+        """Return an ended slice's orders, less those for groups that had ended before it."""
+        if slice.orders is None:
+            return np.full(slice.size, FRESH, np.uint32)
+        del self._ordered[0]
+        orders, resumed = slice.orders.copy(), np.flatnonzero(slice.orders >= FIRST_SLOT)
+        orders[resumed[self.held[orders[resumed] - FIRST_SLOT] == _FREE]] = LEAVE
+        return orders
+
     def _choose(self, slots: Numbers) -> tuple[Numbers, int]:
         """Return the slots whose groups are to go on, and how many fresh groups may join them."""
         free, wave = len(self.held) - len(slots), self._wave
-        if self.stepping:
+        if self.stepping or any(self._ordered):
             return slots, 0
         if self._stoppable and not self._starving:
             # No more than a wave can be running when the time is up.

@@ -95,12 +95,15 @@ class Pause:
     has_orders: bool
     fuel: int | None  # Groups pause after so much; without it, when the budget is spent.
     looks: int = 0  # If set, they pause at this look at the time, should that come sooner.
+    base: int = 0  # The kernel is given the room from here on, where the piece's owners are.
+    follows: bool = False  # It must not begin before the piece in flight has ended.
 
     def fields(self, timed_fuel: int) -> tuple[int, ...]:
         """Return the kernel's last parameter, up to `Field.EXTRA`."""
         layout = self.layout
         orders = layout.orders if self.has_orders else 0
-        places = (layout.slots, self.first_key, orders, layout.offset_of(0), layout.slot_bytes)
+        first_slot = layout.offset_of(0) - self.base
+        places = (layout.slots, self.first_key, orders, first_slot, layout.slot_bytes)
         return (self.fuel or timed_fuel, 1 if self.fuel else self.looks, *places)
 
 

@@ -50,11 +50,17 @@ class _Lane:
     def __init__(self) -> None:
         self.stream = new_stream()
         host = checked(cu.cuMemHostAlloc(marks.SIZE, cu.CU_MEMHOSTALLOC_DEVICEMAP))
+        self._ended = checked(cu.cuEventCreate(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING))
         self.marks = marks.Marks(int(host))
         self.marks_address = int(checked(cu.cuMemHostGetDevicePointer(host, 0)))
         self.deadline_address = int(checked(cu.cuMemAlloc(8)))
         self._stamp = _Arguments([bytes(8), bytes(8)])
         struct.pack_into("<Q", self._stamp.values[0], 0, self.deadline_address)
+
+    def follow(self, other: _Lane) -> None:
+        """Have what comes next wait for all that the other lane has now."""
+        checked(cu.cuEventRecord(other._ended, other.stream))
+        checked(cu.cuStreamWaitEvent(self.stream, other._ended, 0))
 
     def set_deadline(self, stamp: Any, budget: float) -> None:
         nanoseconds = int(min(max(budget, 0), _LONGEST_BUDGET) * 1e9)
@@ -132,6 +138,7 @@ class CudaLaunch:
         self._arguments = _Arguments(values + added + [bytes(_PAUSE.size)] * bool(entry.frame))
         self._place = len(values)
         self._whole: Callable[[], Any] | None = None
+        self._last_lane = entry.lanes.in_order
 
     def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
         for position, value in changes:
@@ -155,13 +162,16 @@ class CudaLaunch:
                 self._placed(origin, groups, lane, budget is not None, pause),
                 None,
             )
+            if pause and pause.follows:
+                lane.follow(self._last_lane)
             if budget is not None:
                 lane.set_deadline(entry.stamp, budget)
             checked(launch(), Reason.INVALID_LAUNCH)
         except BaseException:
             entry.lanes.give_back(lane)
             raise
-        due = time.monotonic() + budget if budget and pause and pause.has_orders else None
+        self._last_lane, alone = lane, pause and pause.has_orders and not pause.follows
+        due = time.monotonic() + budget if budget and alone else None
         return CudaPiece(entry.lanes, lane, count, due)
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
@@ -198,7 +208,7 @@ class CudaLaunch:
         if entry.frame:
             fields: tuple[int, ...] = (*NO_PAUSE, 0)
             if pause and self._pauses:
-                fields = (*pause.fields(_TIMED_FUEL), pause.room.address)
+                fields = (*pause.fields(_TIMED_FUEL), pause.room.address + pause.base)
             _PAUSE.pack_into(self._arguments.values[-1], 0, *fields)
         shape = (*groups, *grid.local_size, grid.shared_bytes)
         call = (entry.function, *shape, lane.stream, self._arguments.address)

@@ -179,7 +179,7 @@ class Launch:
         if kernel.sliceable and kernel.pausable:
             fields = (*(pause.fields(_TIMED_FUEL) if pause else NO_PAUSE), *self._local_sizes)
             lanes = pausing.LAYOUT.pack(*fields, *[0] * (pausing.LANES - len(fields)))
-            values += [_convert(pause.room if pause else None), lanes]
+            values += [_convert(Interior(pause.room, pause.base) if pause else None), lanes]
         return Call(kernel.device.queue, kernel.handle, values, items, self._local_size)
 
 
