@@ -48,7 +48,8 @@ def test_a_read_or_a_write_of_any_size_is_one_moment(daemon, shared_memory, chan
 def test_a_job_that_did_all_its_work_has_finished(gpu, common, slow, stop):
     state = gpu.to_device(np.ones(64, np.uint32))
     limit = 0.01 if stop == "time_limit" else None
-    job = common["churn"].submit(state, slow, 0, global_size=64, local_size=64, time_limit=limit)
+    one_piece = {"global_size": 64, "local_size": 64, "split": False}
+    job = common["churn"].submit(state, slow, 0, **one_piece, time_limit=limit)
     if stop == "cancel":
         portable.wait_for(job, "started")
         job.cancel()

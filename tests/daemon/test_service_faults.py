@@ -1,5 +1,6 @@
 """A daemon whose log is not read, and users who print or name more than they should."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -8,6 +9,7 @@ import time
 import urllib.request
 
 import numpy as np
+import psutil
 import pytest
 
 import kernq
@@ -111,7 +113,10 @@ def test_a_worker_that_never_takes_up_a_launch_is_ended(new_daemon):
     daemon = new_daemon(watchdog_seconds=0.5).start()
     kernel = portable.compile(daemon.connect(), "KERNEL k() {}")["k"]
     kernel.run(global_size=1)
-    for worker in daemon.children("worker"):
+    for worker in (workers := daemon.children("worker")):
         worker.suspend()
     failure("WATCHDOG", kernel.run, global_size=1)
+    for spare in workers:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            spare.resume()
     kernel.run(global_size=1)

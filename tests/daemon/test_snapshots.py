@@ -48,14 +48,16 @@ def test_a_snapshot_outlasts_cuts(daemon):
         daemon.close_clients()
 
 
-def test_another_client_watches_a_detached_job_through_a_restart(new_daemon, backend):
+def test_another_client_watches_a_detached_job_through_a_restart(new_daemon, backend, tmp_path):
     daemon = new_daemon(backend).start()
     gpu = daemon.connect()
     counts, tally = gpu.zeros(SIZE, np.int32).keep("counts"), portable.compile(gpu, SOURCE)["tally"]
     job = tally.submit(counts, SIZE - 1, global_size=1 << 36, local_size=64, detach=True)
     portable.wait_for(job, "progress")
     before = daemon.connect().buffer("counts").read(wait=False)
-    after = daemon.restart().connect().buffer("counts").read(wait=False)
+    daemon.end()
+    daemon.settings["cache_dir"] = tmp_path  # The job must be built again before it can go on.
+    after = daemon.start().connect().buffer("counts").read(wait=False)
     assert 0 < before[0] == before[-1] <= after[0] == after[-1]
     daemon.connect().job(job.id).cancel()
 

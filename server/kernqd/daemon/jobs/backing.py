@@ -47,6 +47,10 @@ class Backing:
         """The places of the detached jobs that use it."""
         self.clients: Counter[object] = Counter()
         """Those that have it open, if it is kept."""
+        self.caught_up = asyncio.Event()
+        """Is clear while a detached job that was cut off has yet to put its own writes back."""
+        self.caught_up.set()
+        self._cut_off: Use | None = None
         self.on_end: Callable[[], object] = lambda: None
         self._space = space
         self._lock = asyncio.Lock()
@@ -77,6 +81,15 @@ class Backing:
             f"Open it again for what it held when it was last saved: buffer({self.label.name!r})."
         )
         raise Error(error.reason, f"{error.message.splitlines()[0]}\n{cure}", **error.details)
+
+    def fall_behind(self, job: Use) -> None:
+        self._cut_off = job
+        self.caught_up.clear()
+
+    def catch_up(self, job: Use) -> None:
+        if job is self._cut_off:
+            self._cut_off = None
+            self.caught_up.set()
 
     def is_ready(self, writes: bool) -> bool:
         saved = self.current or self.behind or self.files.marked_current

@@ -36,9 +36,13 @@ class Snapshot:
             )
         with buffer.held():
             while True:
+                if buffer.backing:
+                    await buffer.backing.caught_up.wait()
                 await buffer.prepare(writes=False)
                 async with buffer.device.turns.aside(user.key):
-                    if not buffer.backing or buffer.backing.resident:  # It is not being restored.
+                    if not (saved := buffer.backing) or (
+                        saved.resident and saved.caught_up.is_set()
+                    ):
                         return await cls(user, buffer, range(offset, offset + size))._fill()
 
     async def _fill(self) -> Snapshot:

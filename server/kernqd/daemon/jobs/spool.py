@@ -120,6 +120,7 @@ class Spool:
                 "The job's inputs are damaged on the daemon's disk.\nSubmit it again, and ask the "
                 "admin to check the disk under state_dir.",
             ) from None
+        self._catch_up()
         if self._cut_off_by:
             job.go_back(position)
             self._saved_at = job.meter.ticket.charged
@@ -168,6 +169,9 @@ class Spool:
         for program in self._script.programs.values():
             program.forget_lost_state()
         self._cut_off_by = "the end of its worker" * self._has_turn or self._cut_off_by
+        for slot, backing in self._backings.items():
+            if self._folder.begun and slot in self._script.written:
+                backing.fall_behind(self._batch.use)
         return True
 
     async def finish(self, report: events.Report, outputs: Mapping[int, Buffer]) -> events.Finished:
@@ -212,6 +216,7 @@ class Spool:
         if self._tidied:
             return
         self._tidied = True
+        self._catch_up()
         self._forget_space()
         if self._outputs is not None and not self._succeeded:
             self._stores.results.fail(self._job.user.key, self._job.id, self._job.events.output())
@@ -219,6 +224,10 @@ class Spool:
             backing.jobs.discard(self._batch.use)
             backing.end_if_unneeded()
         self._deleting = asyncio.create_task(self._delete())
+
+    def _catch_up(self) -> None:
+        for backing in self._backings.values():
+            backing.catch_up(self._batch.use)
 
     def _may_crash_again(self, error: Error) -> bool:
         self._crashes += 1

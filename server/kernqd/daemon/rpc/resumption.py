@@ -60,7 +60,9 @@ class _Resumption:
                 self._backings[backing] = self._backings.get(backing) or stored.written
                 self._holdings.buffers[id] = backing.buffer
         self._use = Use({b.buffer.timeline: writes for b, writes in self._backings.items()})
-        for backing in self._backings:
+        for backing, writes in self._backings.items():
+            if writes and folder.begun:
+                backing.fall_behind(self._use)
             backing.buffer.hold()
             backing.jobs.add(self._use)
         self._task = asyncio.create_task(self._admit(compiler))
@@ -113,6 +115,7 @@ class _Resumption:
         self._use.end(failed_job=self._job.id)
         for backing in self._backings:
             backing.jobs.discard(self._use)
+            backing.catch_up(self._use)
         self._let_go()
         self._job.end(error)
 
