@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from benchmarks.harness.chart import chart
-from benchmarks.harness.rows import Results, between_markers, merged, summary
+from benchmarks.harness.rows import Results, between_markers, every_figure, merged, summary
 from benchmarks.subjects import HEADLINES, NAMES, OVERHEAD
 
 _ROOT = Path(__file__).parents[1]
@@ -23,7 +23,7 @@ def main() -> int:
     add("--quick", action="store_true", help="small sizes, only to see that it all works")
     add("--out", type=Path, default=_ROOT / ".venv/benchmarks", metavar="DIR")
     add("--seconds", type=float, help="the most for the whole run: 900 on sycl, 400 on cuda")
-    add("--render", nargs="+", type=Path, metavar="JSON", help="write docs/benchmarks.md and .svg")
+    add("--render", nargs="+", type=Path, metavar="JSON", help="write them into docs/benchmarks.*")
     options = parser.parse_args()
     names = [n for name in options.names for n in (OVERHEAD if name == "overhead" else [name])]
     if unknown := [name for name in names if name not in NAMES]:
@@ -43,11 +43,13 @@ def main() -> int:
 
 def render(files: list[Path], page: Path) -> None:
     runs = merged([Results.from_json(json.loads(file.read_text())) for file in files])
-    picture = page.with_suffix(".svg")
-    parts = [summary(runs, HEADLINES), "## Every figure"]
-    parts += [f"![Ratios and their targets]({picture.name})", *(run.markdown() for run in runs)]
+    picture, table = page.with_suffix(".svg"), page.with_suffix(".csv")
+    hosts = " ".join(f"{run.device}: {run.host}." for run in runs)
+    parts = [summary(runs, HEADLINES), f"{hosts} [Every figure]({table.name}) has its spread."]
+    parts.append(f"![Ratios and their targets]({picture.name})")
     text = between_markers(page.read_text(encoding="utf-8"), "\n\n".join(parts))
     page.write_text(text, encoding="utf-8")
+    table.write_text(every_figure(runs), encoding="utf-8")
     picture.write_text(chart(runs), encoding="utf-8")
 
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import csv
+import io
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +14,7 @@ BEGIN, END = "<!-- results: begin -->", "<!-- results: end -->"
 
 _PER_SECOND = {"s": 1, "ms": 1e3, "µs": 1e6}
 _FEWEST_FOR_QUARTILES = 8
+_COLUMNS = ("Work", "Measured", "Beside", "Its figure", "Result", "Target", "Verdict")
 
 
 @dataclass(frozen=True)
@@ -87,19 +90,20 @@ class Row:
             return f"{_number(score)}x"
         return f"{_number(score)} {'points' if self.unit == '%' else self.unit}"
 
-    def markdown(self) -> str:
+    def cells(self) -> list[str]:
         sign = "≥" if self.at_most is None else "≤"
-        verdict = f"**{self.verdict}**" if self.verdict in ("missed", "failed") else self.verdict
-        cells = [
+        return [
             self.work,
             self.ours.show(self.unit) if self.ours else "",
             self.peer,
             self.theirs.show(self.unit) if self.theirs else "",
             "" if self.score is None else self.show(self.score),
             "" if self.target is None else f"{sign} {self.show(self.target)}",
-            ": ".join(filter(None, [verdict, self.failure or self.note])),
+            ": ".join(filter(None, [self.verdict, self.failure or self.note])),
         ]
-        return _line(cells)
+
+    def markdown(self) -> str:
+        return _line(self.cells())
 
     def brief(self) -> str:
         if not self.ours:
@@ -127,7 +131,7 @@ class Results:
         return "\n".join(
             [
                 f"### {self.device}\n\nHost: {self.host}.{warning}\n",
-                "| Work | Measured | Beside | Its figure | Result | Target | Verdict |",
+                _line(_COLUMNS),
                 "|---|---|---|---|---:|---:|---|",
                 *(row.markdown() for row in self.rows),
             ]
@@ -153,6 +157,13 @@ def summary(runs: Sequence[Results], headlines: Mapping[str, tuple[str, str]]) -
     lines = [["Work", *(run.device for run in runs)], ["---"] * (len(runs) + 1)]
     lines += [[title, *(cell(run, *which) for run in runs)] for title, which in headlines.items()]
     return "\n".join(map(_line, lines))
+
+
+def every_figure(runs: Sequence[Results]) -> str:
+    table = csv.writer(text := io.StringIO(), lineterminator="\n")
+    table.writerow(["Device", *_COLUMNS])
+    table.writerows([run.device, *row.cells()] for run in runs for row in run.rows)
+    return text.getvalue()
 
 
 def between_markers(page: str, text: str) -> str:

@@ -178,6 +178,7 @@ def test_a_checkpoint_that_another_build_wrote_is_passed_over(daemon, gpu):
 
 def test_the_frozen_sample_goes_on(new_daemon):
     """It has a job that was stopped halfway, and two kept buffers. Never edit it."""
+    pytest.importorskip("dpctl", reason="needs a sycl device")
     daemon = new_daemon("sycl")
     shutil.copytree(ROOT / "tests/formats/2", daemon.state)
     with contextlib.closing(sqlite3.connect(daemon.state / "history.db")) as database:

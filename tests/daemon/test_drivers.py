@@ -141,9 +141,11 @@ def test_private_arrays_work_up_to_a_limit_that_is_told(gpu, backend, options):
     refusal = failure("UNSUPPORTED", huge.run, x, global_size=8)
     assert "Kernel 'k' has 256 GiB of private arrays" in refusal.message
     # On a CPU that is more than a thread's own stack.
-    length = min(refusal.details["limit"] // 16, 1 << 22 if backend == "sycl" else 1 << 10)
-    kernel(gpu, source, defines={"LENGTH": length}, options=options).run(x, global_size=8)
-    assert x.tolist() == list(range(1, 9))
+    most = min(refusal.details["limit"] // 16, 1 << 22)
+    for length in (1 << 10, most) if backend == "sycl" else [1 << 10]:
+        fitting = kernel(gpu, source, defines={"LENGTH": length}, options=options)
+        fitting.run(x := np.zeros(8, np.int32), global_size=8)
+        assert x.tolist() == list(range(1, 9))
 
 
 def test_the_hosts_printf_is_the_devices_in_sycl(gpu):

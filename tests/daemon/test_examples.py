@@ -38,7 +38,8 @@ def test_example(script, examples, daemon, gpu, monkeypatch, capsys, tmp_path):
 
 
 def test_from_zarr_to_zarr_with_a_progress_bar(daemon, tmp_path):
-    pytest.importorskip("dask", reason="kernq[dask] is not installed")
+    for package in ("dask", "zarr"):
+        pytest.importorskip(package, reason=f"needs {package}")
     command = [sys.executable, EXAMPLES / SPAWNING, daemon.address, daemon.tcp]
     done = subprocess.run(command, cwd=tmp_path, env=environment(), capture_output=True, text=True)
     assert done.stdout.endswith("matches NumPy's.\n"), done.stderr

@@ -90,7 +90,7 @@ def test_cancel_acts_within_a_few_slices_and_keeps_buffers(gpu):
 def test_time_limit_keeps_buffers_and_arrays(gpu, common):
     buffer, state = gpu.to_device(np.arange(5)), seeds()
     error = failure(
-        "TIME_LIMIT", common["churn"].run, state, 50000, 0, global_size=ITEMS, time_limit=1e-3
+        "TIME_LIMIT", common["churn"].run, state, 1 << 30, 0, global_size=ITEMS, time_limit=1e-3
     )
     assert "time_limit" in error.message
     np.testing.assert_array_equal(state, seeds())

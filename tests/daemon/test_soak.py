@@ -121,13 +121,14 @@ def test_a_cancel_that_comes_with_the_end_of_an_upload_is_not_lost(daemon):
 
 
 def test_tiles_shrink_if_a_buffer_is_made_while_their_job_waits(daemon, gpu, common):
-    daemon.reload(device_memory="4MiB")
-    holder = common["endure"].submit(np.zeros(300_000, "u4"), global_size=1 << 36, local_size=64)
-    data = np.zeros(1 << 21, np.int32)
+    daemon.reload(device_memory="64MiB")
+    holder = common["endure"].submit(np.zeros(5 << 20, "u4"), global_size=1 << 36, local_size=64)
+    portable.wait_for(holder, "started")
+    data = np.zeros(1 << 25, np.int32)
     tiled = kernq.InOut(data, tiled=True)
     job = common["add"].submit(tiled, 1, global_size=len(data), local_size=64)
     portable.wait_for(job, "waiting")
-    with gpu.zeros(4000, np.int32):
+    with gpu.zeros(64_000, np.int32):
         holder.cancel()
         job.result()
     assert (data == 1).all()

@@ -1,5 +1,6 @@
 """The benchmarks' verdicts, tables, chart and timing helpers."""
 
+import csv
 import json
 from dataclasses import asdict
 from xml.etree import ElementTree
@@ -66,10 +67,12 @@ def test_rendering_merges_runs_and_leaves_the_rest_of_the_page(tmp_path):
     render(files, page)
     text = page.read_text(encoding="utf-8")
     assert text.startswith(f"before\n{BEGIN}\n")
-    assert text.endswith(f"| **failed**: a / b c |\n{END}\nafter\n")
-    assert "| work | 1,500 ms | a <peer> | 1,000 ms | 1.5x | ≤ 2x | met |" in text
+    assert text.endswith(f"{END}\nafter\n")
     assert "stale" not in text
-    assert "9x" not in text
+    with (tmp_path / "page.csv").open(encoding="utf-8", newline="") as file:
+        _, first, _, failed = csv.reader(file)
+    assert first == ["CPU", "work", "1,500 ms", "a <peer>", "1,000 ms", "1.5x", "≤ 2x", "met"]
+    assert failed[-1] == "failed: a | b\nc"
     bars = ElementTree.parse(tmp_path / "page.svg").findall(".//{*}rect[@class]")
     assert [bar.get("class") for bar in bars] == ["met", "missed"]
 
