@@ -11,6 +11,8 @@ import numpy as np
 import pytest
 
 from kernqd.compiler import retarget
+from kernqd.compiler.ir.spirv import pausing
+from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.protocol.pausing import MAX_FUEL
 from tests.support import pausable_kernels as kernels
 from tests.support.pausing import Pausable
@@ -20,8 +22,8 @@ from tests.support.retargeted import GpuBench
 
 _FIRST, _, _STOP = os.environ.get("SEEDS", "0-24").partition("-")
 SEEDS = range(int(_FIRST), int(_STOP))
-# The CPU's driver is slow to build, so CI gives it the first few.
-CPU_SEEDS = SEEDS if "SEEDS" in os.environ else SEEDS[:6]
+# The CPU's driver is slow to build, so CI gives it the first few, and some that it is apt to spoil.
+CPU_SEEDS = SEEDS if "SEEDS" in os.environ else [*SEEDS[:10], 28, 33, 111, 136, 160]
 
 
 @pytest.fixture(scope="module")
@@ -42,9 +44,9 @@ def retargeted():
     return GpuBench.or_skip("cuda", "opencl")
 
 
-def compare(bench, original, pausable, seed, groups):
+def compare(bench, original, pausable, seed, groups, turns=kernels.N):
     grid = grid_of((groups, 1, 1), (kernels.GROUP, 1, 1))
-    arrays, n = kernels.inputs(seed, groups), np.int32(kernels.N).tobytes()
+    arrays, n = kernels.inputs(seed, groups), np.int32(turns).tobytes()
 
     def outcome(run):
         memories = [bench.upload(array) for array in arrays]
@@ -63,6 +65,10 @@ def compare(bench, original, pausable, seed, groups):
     for when, fuels in schedules.items():
         result, pauses = outcome(lambda a, fuels=fuels: pausable.run(a, grid, fuels))
         np.testing.assert_array_equal(result, expected, f"pausing {when}")
+        if when == "at every chance" and not pauses and turns == kernels.N:
+            # The compiler has unrolled its loops so far that none goes round.
+            compare(bench, original, pausable, seed, groups, 5 * turns)
+            return
         assert bool(pauses) == (when != "never"), f"{pauses} slices paused, pausing {when}"
 
 
@@ -85,3 +91,33 @@ def test_opencl_c_on_a_gpu(retargeted, seed):
     made = spirv_of("opencl", kernels.source(seed))
     _, original = retargeted.load(made, ["k"], sliceable=False)
     compare(retargeted, original, Pausable(retargeted, retarget.adapt(made)), seed, groups=300)
+
+
+COUNTED = [
+    "for (int i = 0; i < n; i++)",
+    "for (int i = -n; i <= 0; i += 3)",
+    "for (int i = n; i > 0; i--)",
+    "for (uint i = n; i; i -= 1)",
+    "for (int i = 5; n + 5 != i; i++)",
+    "for (size_t i = get_global_id(0); i < 4L * n; i += get_global_size(0))",
+    "for (int i = 0; i < (size_t)n && x; i++)",
+    "for (int j = 0; j < n / 8; j++) for (int i = n / 8; !(i < 0); i += -1)",
+]
+
+
+@pytest.mark.parametrize("loop", COUNTED)
+def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeypatch):
+    made = cpu.translate(f"""kernel void k(global uint *out, int n) {{
+        uint x = get_global_id(0) + 1;
+        {loop} x = (x ^ x >> 7) * 2654435761u + i;
+        out[get_global_id(0)] = x;
+    }}""")
+    built = []
+    monkeypatch.setattr(pausing, "Bounds", lambda *a: built.append(Bounds(*a)) or built[-1])
+    pausable, grid = Pausable(cpu, made), grid_of((1, 1, 1), (4, 1, 1))
+    assert built[0].cover_kernel
+    for n, is_long in ((20, False), (1500, True)):
+        paused, whole = ([cpu.zeros(4), np.int32(n).tobytes()] for _ in range(2))
+        assert bool(pausable.run(paused, grid, itertools.repeat(2000))) == is_long
+        pausable.run_whole(whole, grid)
+        np.testing.assert_array_equal(fetch(paused[0], 4), fetch(whole[0], 4))

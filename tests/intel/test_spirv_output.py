@@ -33,7 +33,7 @@ PASSES = {
     "stoppable": spirv.make_sliceable,
     "sliceable": functools.partial(spirv.make_sliceable, stoppable=False),
     "virtual": spirv.make_virtual,
-    "inlined": spirv.with_safe_calls,
+    "inlined": spirv.for_the_cpu_driver,
     "both": lambda code: spirv.make_sliceable(spirv.make_virtual(code), stoppable=False),
 }
 

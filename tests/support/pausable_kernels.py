@@ -141,7 +141,7 @@ KERNEL k(GLOBAL uint *out, GLOBAL const uint *data, GLOBAL uint *tally, int n) {
         i, uniform = self.name("i"), self.random.random() < 0.55
         exits = ["break", "continue"]
         if scope.in_helper:
-            exits.append(f"return x + {i}")
+            exits.append(f"return x + {i}" if uniform else "return x + y")
         elif not self.groups:
             exits.append("{ out[gid] = x; return; }")
         if uniform:

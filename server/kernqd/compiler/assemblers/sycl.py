@@ -29,7 +29,7 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
     if demands.recursive or (demands.uses_sub_groups and not device.is_gpu):
         options = [option for option in options if option != "-cl-opt-disable"]
     code = spirv.make_plain(code)
-    image = image_of(code if device.is_gpu else spirv.with_safe_calls(code), options)
+    image = image_of(code if device.is_gpu else spirv.for_the_cpu_driver(code), options)
     try:
         program = Program(queue, image)
     except Error as error:

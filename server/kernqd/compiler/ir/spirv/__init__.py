@@ -11,6 +11,7 @@ from kernqd.compiler.ir.spirv import (
     host_access,
     isolation,
     linker,
+    local_bases,
     pausing,
     plain,
     signature,
@@ -43,8 +44,8 @@ def demands_of(code: bytes) -> Demands:
     return demands(read(code))
 
 
-def with_safe_calls(code: bytes) -> bytes:
-    return write(calls.with_safe_calls(read(code)))
+def for_the_cpu_driver(code: bytes) -> bytes:
+    return write(local_bases.with_hidden_local_bases(calls.with_safe_calls(read(code))))
 
 
 def link(code: bytes) -> bytes:

@@ -137,16 +137,40 @@ class _Slicer:
             parameters.append(self._parameter(self._piece_type))
             piece = parameters[-1].result
 
-        code = Code(self._builder)
+        code, ids = Code(self._builder), self._ids_in(function)
         for instruction in function.body:
-            op, operands, _, result = instruction
+            op, operands, type_id, result = instruction
             if place := self._reads.loaded_by(instruction):
                 code.body.append(self._read(code, piece, place, instruction))
+            elif op == Op.U_CONVERT and operands[0] in ids:
+                # Narrowed before the sum, a vectoriser still sees that the ids are consecutive.
+                built_in, lane = ids[operands[0]]
+                terms = code.built_in(built_in)[lane], _field(code, piece, _SHIFTED[built_in])[lane]
+                narrowed = tuple(code.value(op, type_id, term) for term in terms)
+                code.body.append(instruction._replace(op=Op.I_ADD, operands=narrowed))
             elif op == Op.FUNCTION_CALL and operands[0] in self._given_piece:
                 code.body.append(instruction._replace(operands=(*operands, piece)))
             elif result not in self._reads.places:
                 code.body.append(instruction)
         return self._function(header.result, header.type, control, parameters, code)
+
+    def _ids_in(self, function: Function) -> dict[int, tuple[BuiltIn, int]]:
+        """Find the values that are plainly one lane of a shifted built-in."""
+        module, ids, triples = self._module, {}, {}
+        for instruction in function.body:
+            op, operands, type_id, result = instruction
+            if (place := self._reads.loaded_by(instruction)) and place.built_in in _SHIFTED:
+                if not is_size(module, type_id):
+                    triples[result] = BuiltIn(place.built_in)
+                elif not place.plus_lanes:
+                    ids[result] = BuiltIn(place.built_in), place.lane
+            elif op == Op.COMPOSITE_EXTRACT and operands[0] in triples:
+                ids[result] = triples[operands[0]], operands[1]
+            elif op == Op.SELECT and operands[1] in ids:
+                condition = module.definitions.get(operands[0])
+                if condition and condition.op == Op.CONSTANT_TRUE:
+                    ids[result] = ids[operands[1]]
+        return ids
 
     def _read(self, code: Code, piece: int, place: Place, load: Instruction) -> Instruction:
         """Return what takes the place of a load, having added to `code` all that leads up to it."""

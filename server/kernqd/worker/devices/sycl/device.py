@@ -27,7 +27,8 @@ _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
 _OFTEN = 8  # launches, after which a copy of the kernel pays
 _NULL = bytes(8)
-_TIMED_FUEL = 1 << 14  # between two looks at the stop signal
+# Between two looks at the stop signal: for a whole group, and the most for one work-item.
+_GROUP_FUEL, _ITEM_FUEL = 1 << 24, 1 << 18
 
 
 def open_device(device: DeviceInfo) -> interface.Device:
@@ -177,7 +178,8 @@ class Launch:
         elif groups != grid.groups or math.prod(items) != math.prod(grid.global_size):
             raise ValueError("a kernel that is not sliceable can be neither split nor padded")
         if kernel.sliceable and kernel.pausable:
-            fields = (*(pause.fields(_TIMED_FUEL) if pause else NO_PAUSE), *self._local_sizes)
+            fuel = min(_GROUP_FUEL // math.prod(grid.local_size), _ITEM_FUEL)
+            fields = (*(pause.fields(fuel) if pause else NO_PAUSE), *self._local_sizes)
             lanes = pausing.LAYOUT.pack(*fields, *[0] * (pausing.LANES - len(fields)))
             values += [_convert(Interior(pause.room, pause.base) if pause else None), lanes]
         return Call(kernel.device.queue, kernel.handle, values, items, self._local_size)

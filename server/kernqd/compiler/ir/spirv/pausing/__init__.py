@@ -3,6 +3,7 @@
 Its calls are inlined and its variables turned into values. `plan` then chooses where work-items
 may stop, and `state` what they keep there. `rewriting` makes the kernel a coroutine, which runs
 until its fuel is spent, and `scheduler` puts round it the loop that votes, saves and restores.
+Where `bounds` shows that the fuel will last, the original code runs instead.
 """
 
 from __future__ import annotations
@@ -13,12 +14,13 @@ from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.spirv.builder import Builder
 from kernqd.compiler.ir.spirv.isolation import isolate
 from kernqd.compiler.ir.spirv.module import Function, Module
+from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.calls import Calls
 from kernqd.compiler.ir.spirv.pausing.costs import long_loops
 from kernqd.compiler.ir.spirv.pausing.flattening import flatten
 from kernqd.compiler.ir.spirv.pausing.plan import Plan
 from kernqd.compiler.ir.spirv.pausing.promotion import promote
-from kernqd.compiler.ir.spirv.pausing.rewriting import rewrite
+from kernqd.compiler.ir.spirv.pausing.rewriting import Rewriter
 from kernqd.compiler.ir.spirv.pausing.state import State
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.protocol.pausing import Frame
@@ -53,4 +55,5 @@ def _pausable(
     calls.refuse_obstacles(kernel)
     values = Values(body, calls)
     plan = Plan(body, calls, values, long)
-    return rewrite(body, values, plan, State(body, calls, values, tags, plan))
+    state, bounds = State(body, calls, values, tags, plan), Bounds(body, values, long)
+    return Rewriter(body, values, plan, state, bounds).rewrite(module.functions[kernel])

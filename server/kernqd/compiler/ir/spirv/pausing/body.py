@@ -146,5 +146,5 @@ class Decorations:
             self._of[decoration.operands[0]].append(decoration.operands[1:])
 
     def copy(self, original: int, copy: int) -> None:
-        for decoration in self._of.get(original, ()):
+        for decoration in self._of.get(original, ()) if copy != original else ():
             self._builder.add(Op.DECORATE, copy, *decoration)

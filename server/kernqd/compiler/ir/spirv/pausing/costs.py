@@ -13,8 +13,8 @@ from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.opcodes import BuiltIn, Op
 from kernqd.compiler.ir.spirv.pausing.body import Body, incoming
 from kernqd.compiler.ir.spirv.pausing.calls import Calls
-from kernqd.protocol.pausing import MAX_FUEL
 
+_MAX_TURN = 1 << 16  # so that no sum of charges overflows
 _MAX_DEPTH = 24  # of an expression that is worked out
 
 _Operators = dict[int, Callable[..., int]]
@@ -65,8 +65,8 @@ def long_loops(body: Body, calls: Calls) -> dict[Loop, int]:
         if is_simple and (turns := _Trial(body, loop).turns(SHORT_LOOP // turn)):
             short[loop] = turns * turn
         else:
-            long[loop] = min(turn, MAX_FUEL)
-    return dict(reversed(long.items()))
+            long[loop] = turn
+    return {loop: min(turn, _MAX_TURN) for loop, turn in reversed(long.items())}
 
 
 class _Trial:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from kernqd.compiler.ir.spirv.opcodes import Op, Storage
+from kernqd.compiler.ir.spirv.opcodes import Decoration, Op, Storage
 from kernqd.compiler.ir.spirv.pausing.body import Body, Decorations
 from kernqd.compiler.ir.spirv.pausing.state import Cell, Kept, State
 from kernqd.compiler.ir.spirv.pausing.values import UNKNOWN, Values
@@ -29,16 +29,25 @@ class Variable:
 
 
 class Frames:
-    def __init__(self, code: Writer, body: Body, values: Values, state: State) -> None:
+    def __init__(
+        self, code: Writer, body: Body, values: Values, state: State, decorations: Decorations
+    ) -> None:
         self._code, self._body, self._values, self._state = code, body, values, state
-        self._decorations = Decorations(body.module, body.builder)
+        self._decorations = decorations
         self.cells = {cell: Variable(code, cell.type) for cell in state.cells}
+        self.prologue = Writer(body.builder)
+        self._fixed: dict[int, int] = {}
+
+    def fixed(self, value: int) -> int:
+        """Give a value that follows from parameters and ids, computed once in the prologue."""
+        if self._values.is_computed(value) and value not in self._fixed:
+            self._fixed[value] = self._recompute(self.prologue, value, self.fixed)
+        return self._fixed.get(value, value)
 
     def put(self, kept: dict[int, Kept], live: set[int], read: Callable[[int], int]) -> None:
         """Fill every cell, so that none has to last through the kernel's loops."""
-        fixed = self._obtainer(read)
         contents = {
-            cell: self._encode(value, start and read(start), cell, read, fixed)
+            cell: self._encode(value, start, cell, read)
             for value, (cell, start) in kept.items()
             if value in live
         }
@@ -50,44 +59,33 @@ class Frames:
     ) -> Callable[[int], int]:
         """Return a function that gives any value as it was, within one block."""
 
-        def decode(value: int) -> int:
-            cell, start = kept[value]
-            content = shared(cell) if cell.is_shared else self.cells[cell].get()
-            return self._decode(value, start and obtain(start), cell, content, obtain)
-
-        obtain = self._obtainer(decode)
-        return obtain
-
-    def _obtainer(self, find: Callable[[int], int]) -> Callable[[int], int]:
         known: dict[int, int] = {}
 
         def obtain(value: int) -> int:
-            if not self._values.is_computed(value):
-                return value
-            if value not in known:
-                known[value] = recompute(value) if value in self._values.recomputed else find(value)
+            if self._values.is_fixed(value):
+                return self.fixed(value)
+            if value in self._values.recomputed and value not in known:
+                known[value] = self._recompute(self._code, value, obtain)
+            elif value not in known:
+                cell, start = kept[value]
+                content = shared(cell) if cell.is_shared else self.cells[cell].get()
+                known[value] = self._decode(value, start, cell, content, obtain)
             return known[value]
-
-        def recompute(value: int) -> int:
-            original = self._body.definitions[value]
-            names = {each: obtain(each) for each in self._body.inputs(original)}
-            op, operands, type_id, _ = self._body.module.renamed(original, names)
-            self._decorations.copy(value, copy := self._code.value(op, type_id, *operands))
-            return copy
 
         return obtain
 
-    def _encode(
-        self,
-        value: int,
-        start: int,
-        cell: Cell,
-        read: Callable[[int], int],
-        fixed: Callable[[int], int],
-    ) -> int:
+    def _recompute(self, code: Writer, value: int, obtain: Callable[[int], int]) -> int:
+        original = self._body.definitions[value]
+        names = {each: obtain(each) for each in self._body.inputs(original)}
+        op, operands, type_id, _ = self._body.module.renamed(original, names)
+        self._decorations.copy(value, copy := code.value(op, type_id, *operands))
+        return copy
+
+    def _encode(self, value: int, start: int, cell: Cell, read: Callable[[int], int]) -> int:
         code, declared, content = self._code, self._body.type_of(value), read(value)
+        start = start and (self.fixed if self._values.is_fixed(start) else read)(start)
         if declared.op == Op.TYPE_POINTER:
-            origin = start or self._root(value, read, fixed)
+            origin = start or self._root(value, read)
             content = code.address_of(content)
             return code.subtract(content, code.address_of(origin)) if origin else content
         if declared.op == Op.TYPE_BOOL:
@@ -106,8 +104,10 @@ class Frames:
         self, value: int, start: int, cell: Cell, content: int, obtain: Callable[[int], int]
     ) -> int:
         code, declared = self._code, self._body.type_of(value)
+        keeps_sign = start and self._values.stays_in_range(value, start)
+        start = start and obtain(start)
         if declared.op == Op.TYPE_POINTER:
-            if not (origin := start or self._root(value, obtain, obtain)):
+            if not (origin := start or self._root(value, obtain)):
                 return code.pointer_to(content, declared.result)
             as_bytes = code.pointer_type(code.byte, declared.operands[0])
             origin = self._recast(origin, declared.result, as_bytes)
@@ -121,10 +121,13 @@ class Frames:
         if bits != cell.type:
             content = code.value(Op.U_CONVERT, bits, content)
         if start:
-            return code.value(Op.I_ADD, bits, start, content)
+            counter = code.value(Op.I_ADD, bits, start, content)
+            if keeps_sign:  # without which a vectoriser cannot tell that indices are consecutive
+                code.builder.add(Op.DECORATE, counter, Decoration.NO_SIGNED_WRAP)
+            return counter
         return self._recast(content, bits, declared.result)
 
-    def _root(self, pointer: int, read: Callable[[int], int], fixed: Callable[[int], int]) -> int:
+    def _root(self, pointer: int, read: Callable[[int], int]) -> int:
         """Give a pointer's present root, as the pointer's own type. 0 if it has none."""
         code, body, roots = self._code, self._body, sorted(self._values.roots(pointer))
         if not roots or UNKNOWN in roots:
@@ -134,7 +137,7 @@ class Frames:
         for root in roots:
             own = body.type_of(root)
             recast = code.pointer_type(pointee, own.operands[0])
-            candidate = self._recast(fixed(root), own.result, recast)
+            candidate = self._recast(self.fixed(root), own.result, recast)
             for step in (Storage.GENERIC, storage) if own.operands[0] != storage else ():
                 if recast != (wanted := code.pointer_type(pointee, step)):
                     is_widening = step == Storage.GENERIC

@@ -19,6 +19,9 @@ from kernqd.compiler.ir.spirv.pausing.calls import Calls
 from kernqd.compiler.ir.spirv.pausing.divergence import Divergence
 from kernqd.compiler.ir.spirv.pausing.values import Values
 
+# The loop round a strip pays this, whatever was used, so that work-items run out together.
+_STRIP_FUEL = 1024
+
 
 class Party(IntEnum):
     """Who goes on from a stop together. Those that come earlier here are served first."""
@@ -41,11 +44,11 @@ class Stop:
 
 @dataclass(eq=False)
 class Phase:
-    """The stops from which work-items go on in one round of the scheduler."""
+    """One stop, or all in a nest. The scheduler serves one phase in each round."""
 
     stops: list[Stop]
     nest: Loop | None
-    in_lockstep: bool  # work-items that stop here have all made as many turns
+    in_lockstep: bool  # those that come in together stop together, after as many turns
     polls: bool  # they may be waiting for others
 
     @property
@@ -81,6 +84,17 @@ class Plan:
         self.apart = apart | (body.blocks.keys() - self._uniform if self.is_divided else set())
         """The blocks in which a work-item that returns must still take part in the scheduler."""
         self.phases = self._phases()
+        self.strips = [
+            loop
+            for nest in self.nests
+            for loop in self._within(nest)[1:]
+            if nest not in self._lockstep and len(loop.blocks & self.stops.keys()) == 1
+        ]
+        """Innermost loops that start with fuel of their own, so that it is the same in all."""
+        for strip in self.strips:
+            assert strip.parent
+            self.stops[strip.parent.head].fuel += _STRIP_FUEL
+        self.twinned = [*filter(self._lockstep.__contains__, self.nests), *self.strips]
 
     def nest_of(self, label: int) -> Loop | None:
         return next((nest for nest in self.nests if label in nest.blocks), None)
@@ -187,7 +201,7 @@ class Plan:
             stop.number, nest = number, self.nest_of(stop.block)
             is_nest = nest is not None and stop.party == Party.NEST
             in_lockstep = is_nest and nest in self._lockstep
-            if is_nest and not in_lockstep and phases and phases[-1].nest is nest:
+            if is_nest and phases and phases[-1].nest is nest:
                 phases[-1].stops.append(stop)
             else:
                 polls = is_nest and nest in self._polling

@@ -7,7 +7,7 @@ local memory that is passed as arguments.
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.spirv.layout import Layout, round_up
@@ -142,13 +142,41 @@ class Room:
             else:
                 variable.set(code.value(Op.LOAD, variable.type, place, *access))
             offset += size
-        for pointer, type_id, size in self._state.private:
-            near = self._as_bytes(pointer, type_id, Storage.FUNCTION)
-            far = self._at(frame, code.number(offset))
-            if size:
-                sides = (far, near) if saves else (near, far)
-                code.do(Op.COPY_MEMORY_SIZED, *sides, code.number(size))
-            offset += size
+        for array in self._state.private:
+            self._transfer_private(array, self._at(frame, code.number(offset)), saves)
+            offset += array.size
+
+    def _transfer_private(self, array: Array, place: int, saves: bool) -> None:
+        """A vectoriser interleaves the work-items' arrays only if it sees nothing but elements."""
+        code, body = self._code, self._body
+        declared, lengths = body.definitions[body.definitions[array.type].operands[1]], []
+        while declared.op == Op.TYPE_ARRAY:
+            lengths.append(body.module.integer(declared.operands[1]) or 0)
+            declared = body.definitions[declared.operands[0]]
+        if declared.op not in (Op.TYPE_INT, Op.TYPE_FLOAT):
+            near = self._as_bytes(array.pointer, array.type, Storage.FUNCTION)
+            sides = (place, near) if saves else (near, place)
+            if array.size:
+                code.do(Op.COPY_MEMORY_SIZED, *sides, code.number(array.size))
+            return
+        element, zero, one = declared.result, code.number(0), code.number(1)
+        if element != code.byte:
+            place = code.value(Op.BITCAST, code.pointer_type(element), place)
+        with ExitStack() as loops:
+            indices = [loops.enter_context(code.count(zero, code.number(n), one)) for n in lengths]
+            flat = zero
+            for index, length in zip(indices, lengths, strict=True):
+                flat = code.add(code.size(Op.I_MUL, flat, code.number(length)), index)
+            near_type = code.pointer_type(element, Storage.FUNCTION)
+            near = code.value(
+                Op.IN_BOUNDS_PTR_ACCESS_CHAIN, near_type, array.pointer, zero, *indices
+            )
+            far = code.value(Op.PTR_ACCESS_CHAIN, code.pointer_type(element), place, flat)
+            access = Access.VOLATILE | Access.ALIGNED, 1  # or the loop would become a memcpy
+            if saves:
+                code.do(Op.STORE, far, code.value(Op.LOAD, element, near), *access)
+            else:
+                code.do(Op.STORE, near, code.value(Op.LOAD, element, far, *access))
 
     def _group(self) -> int:
         code = self._code

@@ -17,8 +17,8 @@ a later round, so a wrong guess at what is shared costs only time.
 from __future__ import annotations
 
 from enum import IntEnum
-from functools import reduce
 
+from kernqd.compiler.ir.flow import Loop
 from kernqd.compiler.ir.spirv.module import Instruction
 from kernqd.compiler.ir.spirv.opcodes import GroupOperation, Op, Scope, Semantics, Storage
 from kernqd.compiler.ir.spirv.pausing.body import Body
@@ -50,8 +50,10 @@ class Scheduler:
         builder = code.builder
         self._narrow = narrow = builder.integer_type(32)
         self.stop = Variable(code, narrow)
-        self.fuel = {nest: Variable(code, narrow) for nest in (None, *plan.nests)}
-        """The group's, and the work-item's own for each nest."""
+        self._tanks = [*plan.nests, *plan.strips]
+        self._order, self._following = Variable(code, code.word), Variable(code, narrow)
+        self.fuel = {loop: Variable(code, narrow) for loop in (None, *self._tanks)}
+        """The group's, and the work-item's own for each nest and strip."""
         self._polled = Variable(code, narrow)  # the last stop that was served, if it polls
         self._is_held = Variable(code, narrow)
         self.label = builder.new_id()
@@ -66,15 +68,26 @@ class Scheduler:
         self._frame = [self.stop, self._polled, self._is_held, *frames.cells.values()]
         self.room = Room(code, body, state, self._frame, Array(self._board, board, 8 * places))
 
+    def read_order(self) -> None:
+        self.room.read_order(self._order)
+        with self._code.when(self._code.equals(self._order.get(), pausing.LEAVE)):
+            self._code.do(Op.RETURN)
+
+    def is_enough_for(self, needed: int) -> int:
+        return self._code.less(needed, self.room.field(Field.FUEL))
+
+    def cannot_pause(self, needed: int) -> int:
+        """Tell whether the group is fresh, and no work-item has `needed` more fuel than it gets."""
+        code, is_fresh = self._code, self._code.equals(self._order.get(), pausing.FRESH)
+        is_short = code.both(is_fresh, self.is_enough_for(needed))
+        return code.truth(Op.GROUP_ALL, self._small(Scope.WORKGROUP), is_short)
+
     def write(self, start: int, resumptions: dict[Phase, int]) -> None:
         """Go on from the kernel's first block. The labels are those of the code to run."""
         code, room, new_id = self._code, self.room, self._code.builder.new_id
-        order, following = Variable(code, code.word), Variable(code, self._narrow)
+        order, following = self._order, self._following
         for variable in self._frame:
             variable.clear()
-        room.read_order(order)
-        with code.when(code.equals(order.get(), pausing.LEAVE)):
-            code.do(Op.RETURN)
         following.set(self.opaque(_START))
         self.fuel[None].set(self._full_fuel())
         with code.when(code.negate(code.equals(order.get(), pausing.FRESH))):
@@ -85,8 +98,8 @@ class Scheduler:
         top = new_id()
         code.do(Op.BRANCH, top)
         code.label(top)
-        for nest in self._plan.nests:
-            self.fuel[nest].set(self._full_fuel())
+        for loop in self._tanks:
+            self.refill(loop)
         cases = [(s.number, label) for phase, label in resumptions.items() for s in phase.stops]
         code.do(Op.SWITCH, following.get(), start, *(word for case in cases for word in case))
 
@@ -101,6 +114,13 @@ class Scheduler:
         following.set(self._narrowed(self._read(_Board.STOP)))
         self.fuel[None].set(self._narrowed(self._read(_Board.FUEL)))
         code.do(Op.BRANCH, top)
+
+    def refill(self, loop: Loop) -> None:
+        self.fuel[loop].set(self._full_fuel())
+
+    def destination(self, phase: Phase) -> int:
+        """Give the stop from which a work-item that takes part goes on."""
+        return self._narrowed(self._read(_Board.STOP)) if phase.in_lockstep else self.stop.get()
 
     def opaque(self, number: int) -> int:
         """Give a number that the driver cannot know.
@@ -124,22 +144,27 @@ class Scheduler:
             self._polled.clear()
 
     def takes_part(self, phase: Phase) -> int:
-        code, first = self._code, phase.stops[0].number
-        place = code.value(Op.I_SUB, self._narrow, self.stop.get(), self._small(first))
-        tests = [code.less(place, self._small(len(phase.stops)))]
-        if phase.party == Party.SUB_GROUP:
-            tests.append(code.truth(Op.I_EQUAL, self._is_held.get(), self._small(0)))
-        for cell, _ in self._state.kept[phase].values():
-            if cell.is_shared:
-                own = self._frames.cells[cell].get()
-                tests.append(code.truth(Op.I_EQUAL, own, self.shared(cell)))
-        return reduce(code.both, tests)
+        code, stop, following = self._code, self.stop.get(), self._following.get()
+        pairs = [
+            (self._frames.cells[cell].get(), self.shared(cell))
+            for cell, _ in self._state.kept[phase].values()
+            if cell.is_shared
+        ]
+        if phase.in_lockstep:
+            pairs.append((code.size(Op.U_CONVERT, stop), code.size(Op.U_CONVERT, following)))
+        differences = code.size(Op.U_CONVERT, self._is_held.get())
+        for pair in pairs:
+            differences = code.size(Op.BITWISE_OR, differences, code.size(Op.BITWISE_XOR, *pair))
+        # A driver that saw them to be equal might use the work-item's values for the board's.
+        agrees = code.less(differences, code.size(Op.U_CONVERT, self.opaque(1)))
+        place = code.value(Op.I_SUB, self._narrow, stop, self._small(phase.stops[0].number))
+        return code.both(agrees, code.less(place, self._small(len(phase.stops))))
 
     def _spent(self) -> int:
         """Add up the fuel that the work-item has used in nests, as far as it matters."""
         code, total = self._code, self._code.number(0)
-        for nest in self._plan.nests:
-            left = code.size(Op.S_CONVERT, self.fuel[nest].get())
+        for loop in self._tanks:
+            left = code.size(Op.S_CONVERT, self.fuel[loop].get())
             total = code.add(total, code.subtract(self.room.field(Field.FUEL), left))
         most = code.number(MAX_FUEL)
         return code.choose(code.less(total, most), total, most)

@@ -115,13 +115,18 @@ class State:
 
     def _choose(self, phase: Phase, live: dict[int, set[int]]) -> dict[int, Kept]:
         body, values = self._body, self._values
-        needed = self.needs((value for stop in phase.stops for value in live[stop.block]), {})
+        places: dict[int, list[int]] = defaultdict(list)
+        for stop in phase.stops:
+            for value in self.needs(live[stop.block], {}):
+                places[value].append(stop.block)
         counts: Counter[tuple[int, bool]] = Counter()
         kept = {}
-        for value in sorted(needed - values.recomputed):
+        for value in sorted(places.keys() - values.recomputed):
             declared, start = body.type_of(value), 0
-            is_shared = declared.op in _SCALARS and self._is_shared(phase, value)
-            if not is_shared and (start := self._start(phase, value)):
+            is_shared = declared.op in _SCALARS and all(
+                self._is_shared(phase, value, block) for block in places[value]
+            )
+            if not is_shared and (start := self._start(phase, value, places[value])):
                 is_shared = True
             type_id = declared.result
             if is_shared or declared.op == Op.TYPE_POINTER:
@@ -132,8 +137,8 @@ class State:
             counts[type_id, is_shared] += 1
         return kept
 
-    def _is_shared(self, phase: Phase, value: int) -> bool:
-        plan, block = self._plan, phase.stops[0].block
+    def _is_shared(self, phase: Phase, value: int, block: int) -> bool:
+        plan = self._plan
         home = self._body.home.get(value, self._body.entry)
         if phase.party == Party.GROUP:
             return plan.proven.is_uniform(value, block)
@@ -142,19 +147,19 @@ class State:
         is_steady = phase.in_lockstep or home not in phase.nest.blocks
         return is_steady and plan.likely.is_uniform(value, block)
 
-    def _start(self, phase: Phase, phi: int) -> int:
+    def _start(self, phase: Phase, phi: int, blocks: list[int]) -> int:
         """Find where a counter began, if all work-items move it on by the same steps."""
         body = self._body
-        around = body.loops_around(phase.stops[0].block)
+        around = body.loops_around(blocks[0])
         loop = next((each for each in around if each.head == body.home[phi]), None)
         declared = body.type_of(phi)
-        if not (loop and body.definitions[phi].op == Op.PHI):
+        if not (loop and body.definitions[phi].op == Op.PHI and loop.blocks.issuperset(blocks)):
             return 0
         if phase.party == Party.GROUP:
             divergence = self._plan.proven
             if loop.head in divergence.divided:
                 return 0
-        elif phase.in_lockstep or (phase.party == Party.NEST and loop not in self._nested(phase)):
+        elif phase.in_lockstep:
             divergence = self._plan.likely
         else:
             return 0
@@ -174,10 +179,6 @@ class State:
                 return 0
             value = operands[0]
         return sources[body.preheader(loop)] if declared.op in _SCALARS else 0
-
-    def _nested(self, phase: Phase) -> list[flow.Loop]:
-        nest = phase.nest
-        return [loop for loop in self._body.loops if nest and loop.head in nest.blocks]
 
     def _check_value(self, value: int) -> None:
         declared = self._body.type_of(value)

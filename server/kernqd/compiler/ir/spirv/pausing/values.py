@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from kernqd.compiler.ir.spirv.module import Instruction
 from kernqd.compiler.ir.spirv.names import INSTRUCTIONS, OPENCL_STD
-from kernqd.compiler.ir.spirv.opcodes import ACCESS_CHAINS, POINTER_CASTS, Op, Storage
+from kernqd.compiler.ir.spirv.opcodes import ACCESS_CHAINS, POINTER_CASTS, Decoration, Op, Storage
 from kernqd.compiler.ir.spirv.pausing.body import Body, incoming, phi_of
 from kernqd.compiler.ir.spirv.pausing.calls import Calls
 from kernqd.compiler.ir.spirv.virtual.table import TABLE_NAME
@@ -27,6 +27,11 @@ _CHEAP = frozenset().union(
     POINTER_CASTS,
     range(Op.LOGICAL_EQUAL, Op.S_LESS_THAN_EQUAL + 1),
     (op for op, name in INSTRUCTIONS.items() if name in _CHEAP_NAMES.split()),
+)
+_DIVISIONS = (Op.U_DIV, Op.S_DIV, Op.U_MOD)
+_GROWING = frozenset(
+    {Op.U_CONVERT, Op.S_CONVERT, Op.I_ADD, Op.I_MUL, Op.SELECT, Op.COPY_OBJECT}
+    | {Op.COMPOSITE_EXTRACT, Op.COMPOSITE_CONSTRUCT}
 )
 _CHEAP_MATHS = frozenset(key for key, name in OPENCL_STD.items() if name.endswith("24"))
 
@@ -70,6 +75,23 @@ class Values:
                 return pointer
             pointer = operands[0]
 
+    def stays_in_range(self, counter: int, start: int) -> bool:
+        """Tell whether a counter that may not overflow begins at an id, and so not below zero."""
+        body = self._body
+        steps = (value for value in body.inputs(body.definitions[counter]) if value != start)
+        if not all(body.module.decorations(step, Decoration.NO_SIGNED_WRAP) for step in steps):
+            return False
+        pending, slice_place = [start], body.function.parameters[-2].result
+        while pending:
+            op, operands, _, value = body.definitions[pending.pop()]
+            if op == Op.LOAD and body.storage(self.base(operands[0])) == Storage.INPUT:
+                continue
+            if op in _GROWING and self.is_fixed(value):
+                pending += body.inputs(body.definitions[value])[op == Op.SELECT :]
+            elif value != slice_place and not _is_small(body.module.integer(value)):
+                return False
+        return True
+
     def is_constant_struct(self, root: int) -> bool:
         return self._calls.is_by_value(root) and not self._calls.is_written(root)
 
@@ -105,6 +127,7 @@ class Values:
         for _, instruction in self._body:
             op, operands, _, result = instruction
             is_cheap = op in _CHEAP or (op == Op.EXT_INST and operands[1] in _CHEAP_MATHS)
+            is_cheap |= op in _DIVISIONS and self._is_positive(operands[1])
             if not (is_cheap or op == Op.UNDEF or (op == Op.LOAD and self._is_steady(instruction))):
                 continue
             inputs = self._body.inputs(instruction)
@@ -118,14 +141,23 @@ class Values:
                 self._fixed.update([result] * is_fixed)
                 sizes[result] = 0 if is_fixed and size < _MAX_RECOMPUTED // 2 else size
 
+    def _is_positive(self, divisor: int) -> bool:
+        number = self._body.module.integer(divisor)
+        return number is not None and 0 < number < 1 << self._body.type_of(divisor).operands[0] - 1
+
     def _is_steady(self, load: Instruction) -> bool:
         """Tell whether a load is of an id, of a parameter, or of the table of virtual addresses."""
         body, pointer = self._body, load.operands[0]
         root = self.base(pointer)
         if root == self.table:
             return body.type_of(load.result).operands[0] == 64  # and so not of its alarm
-        is_constant = body.storage(root) == Storage.INPUT or self.is_constant_struct(root)
-        return is_constant and self.is_fixed(pointer)
+        if body.storage(root) == Storage.INPUT:
+            return self.is_fixed(pointer)
+        while pointer != root:  # An index could be out of bounds where the load was not meant.
+            pointer, *indices = body.inputs(body.definitions[pointer])
+            if None in map(body.module.integer, indices):
+                return False
+        return self.is_constant_struct(root)
 
     def _find_roots(self) -> None:
         body = self._body
@@ -142,3 +174,7 @@ class Values:
                 roots = frozenset().union(*map(self.roots, sources))
                 changed |= roots != self._roots[pointer]
                 self._roots[pointer] = roots
+
+
+def _is_small(number: int | None) -> bool:
+    return number is not None and number < 1 << 16

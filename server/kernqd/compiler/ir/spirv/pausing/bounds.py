@@ -1,0 +1,150 @@
+"""Bounds the fuel of counted loops before they begin.
+
+Most loops are counted, and most runs of them are short. What would not use up its fuel could never
+pause, so it runs as it was written, at full speed: a whole kernel if parameters and ids bound all
+its loops, or else an inner loop. A wrong bound makes a slice too long, and never a result wrong.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from kernqd.compiler.ir.flow import Loop
+from kernqd.compiler.ir.spirv.opcodes import Op
+from kernqd.compiler.ir.spirv.pausing.body import Body, incoming
+from kernqd.compiler.ir.spirv.pausing.values import Values
+from kernqd.compiler.ir.spirv.writer import Writer
+from kernqd.protocol.pausing import MAX_FUEL
+
+_PLENTY = MAX_FUEL + 1  # Figures are capped at this, so that no product of two overflows.
+_WIDENING = (Op.S_CONVERT, Op.U_CONVERT)
+
+# For each comparison, whether it holds when the left side is the lesser, and whether it is signed.
+_ORDERS: dict[int, tuple[bool, bool]] = {
+    **dict.fromkeys((Op.S_LESS_THAN, Op.S_LESS_THAN_EQUAL), (True, True)),
+    **dict.fromkeys((Op.U_LESS_THAN, Op.U_LESS_THAN_EQUAL), (True, False)),
+    **dict.fromkeys((Op.S_GREATER_THAN, Op.S_GREATER_THAN_EQUAL), (False, True)),
+    **dict.fromkeys((Op.U_GREATER_THAN, Op.U_GREATER_THAN_EQUAL), (False, False)),
+}
+
+
+class _Count(NamedTuple):
+    """A loop goes from `start` to `limit` by `step`. None of the three changes within it."""
+
+    start: int
+    limit: int
+    step: int
+    subtracts: bool
+    rises: bool
+    is_signed: bool
+    is_exact: bool  # It ends only on meeting the limit.
+
+
+class Bounds:
+    def __init__(self, body: Body, values: Values, long: dict[Loop, int]) -> None:
+        self._body, self._values, self._long = body, values, long
+        self._counts = {loop: count for loop in long if (count := next(self._find(loop), None))}
+
+    def __contains__(self, loop: Loop) -> bool:
+        return loop in self._counts
+
+    @property
+    def cover_kernel(self) -> bool:
+        terms = (value for count in self._counts.values() for value in count[:3])
+        return len(self._counts) == len(self._long) and all(map(self._values.is_fixed, terms))
+
+    def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
+        """Write the bound for a loop, or for the kernel. `read` gives a value of the kernel's."""
+        total = code.number(self._long[loop] if loop else 0)
+        for child in self._long:
+            if child.parent is loop:
+                total = _capped(code, code.add(total, self.fuel(code, read, child)))
+        if loop is None:
+            return total
+        return _capped(
+            code, code.size(Op.I_MUL, total, self._turns(code, read, self._counts[loop]))
+        )
+
+    def _turns(self, code: Writer, read: Callable[[int], int], count: _Count) -> int:
+        def widened(value: int, is_signed: bool) -> int:
+            if self._bits(value) == 64:
+                return read(value)
+            return code.size(Op.S_CONVERT if is_signed else Op.U_CONVERT, read(value))
+
+        ends = [widened(each, count.is_signed) for each in (count.start, count.limit)]
+        low, high = ends if count.rises else ends[::-1]
+        step, zero, one = widened(count.step, True), code.number(0), code.number(1)
+        step = code.subtract(zero, step) if count.subtracts == count.rises else step
+        is_past = code.truth(Op.S_LESS_THAN if count.is_signed else Op.U_LESS_THAN, high, low)
+        distance = code.subtract(high, low)
+        distance = distance if count.is_exact else code.choose(is_past, zero, distance)
+        nears = code.truth(Op.S_GREATER_THAN, step, zero)
+        turns = _capped(code, code.size(Op.U_DIV, distance, code.choose(nears, step, one)))
+        return code.choose(nears, code.add(turns, code.number(2)), code.number(_PLENTY))
+
+    def _find(self, loop: Loop) -> Iterator[_Count]:
+        body = self._body
+        for label in sorted(loop.own_blocks):
+            op, operands, _, _ = body.blocks[label][-1]
+            if op == Op.BRANCH_CONDITIONAL and body.dominators.dominates(label, loop.latches[0]):
+                stays = [target in loop.blocks for target in operands[1:3]]
+                for test, holds in self._implied(operands[0], stays[0]) if not all(stays) else ():
+                    yield from self._read(loop, test, holds)
+
+    def _implied(self, condition: int, holds: bool) -> Iterator[tuple[int, bool]]:
+        """Yield what is known when a condition is true, or when it is false."""
+        body = self._body
+        op, operands, _, _ = definition = body.definitions[condition]
+        yield condition, holds
+        against = body.definitions[operands[1]].op if op == Op.LOGICAL_NOT_EQUAL else None
+        if op == Op.LOGICAL_NOT or against == Op.CONSTANT_TRUE:
+            yield from self._implied(operands[0], not holds)
+        elif op == (Op.LOGICAL_AND if holds else Op.LOGICAL_OR):
+            for operand in operands:
+                yield from self._implied(operand, holds)
+        elif op == Op.PHI and holds:  # an `&&`, whose first half may have jumped here
+            before = body.dominators.parent[block := body.home[condition]]
+            jump, early = body.blocks[before][-1], incoming(definition).get(before)
+            is_false = early and body.definitions[early].op == Op.CONSTANT_FALSE
+            if is_false and jump.op == Op.BRANCH_CONDITIONAL:
+                yield from self._implied(jump.operands[0], jump.operands[1] != block)
+
+    def _read(self, loop: Loop, test: int, holds: bool) -> Iterator[_Count]:
+        """Yield how a loop counts, if it goes on only while this comparison `holds`."""
+        body = self._body
+
+        def is_steady(value: int) -> bool:
+            return self._values.is_fixed(value) or body.home[value] not in loop.blocks
+
+        op, operands, _, _ = body.definitions[test]
+        is_exact = op == (Op.I_NOT_EQUAL if holds else Op.I_EQUAL)
+        for side in (0, 1) if is_exact or op in _ORDERS else ():
+            counter, limit = operands[side], operands[1 - side]
+            if body.definitions[counter].op in _WIDENING:
+                counter = body.definitions[counter].operands[0]
+            for phi in body.phis(loop.head) if is_steady(limit) else ():
+                start, following = (incoming(phi)[b] for b in (body.preheader(loop), *loop.latches))
+                move, terms, _, _ = body.definitions[following]
+                if counter not in (phi.result, following) or move not in (Op.I_ADD, Op.I_SUB):
+                    continue
+                own, step = terms[::-1] if move == Op.I_ADD and terms[1] == phi.result else terms
+                if own != phi.result or self._bits(own) < 32 or not is_steady(step):
+                    continue
+                subtracts = move == Op.I_SUB
+                if not is_exact:
+                    is_less, is_signed = _ORDERS[op]
+                    rises = is_less == (holds == (side == 0))
+                    yield _Count(start, limit, step, subtracts, rises, is_signed, False)
+                elif (unit := body.module.integer(step)) in (1, (1 << self._bits(step)) - 1):
+                    yield _Count(
+                        start, limit, step, subtracts, (unit == 1) != subtracts, True, True
+                    )
+
+    def _bits(self, value: int) -> int:
+        return self._body.type_of(value).operands[0]
+
+
+def _capped(code: Writer, value: int) -> int:
+    most = code.number(_PLENTY)
+    return code.choose(code.less(value, most), value, most)
