@@ -10,7 +10,7 @@ import random
 import numpy as np
 import pytest
 
-from kernqd.compiler import retarget
+from kernqd.compiler import child, retarget
 from kernqd.compiler.ir.spirv import pausing
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.protocol.pausing import MAX_FUEL
@@ -73,7 +73,9 @@ def compare(bench, original, pausable, seed, groups, turns=kernels.N):
 
 
 @pytest.mark.parametrize("seed", CPU_SEEDS)
-def test_opencl_c_on_the_cpu(cpu, seed):
+def test_opencl_c_on_the_cpu(cpu, seed, monkeypatch):
+    """It stands in for Intel's GPUs too, so sub-groups pause here. The driver spoils 1% of those."""
+    monkeypatch.setattr(child, "why_unsafe_to_pause", lambda *_: "")
     made = cpu.translate(kernels.source(seed))
     _, original = cpu.load(made, ["k"], sliceable=False)
     compare(cpu, original, Pausable(cpu, made), seed, groups=9)
@@ -91,6 +93,20 @@ def test_opencl_c_on_a_gpu(retargeted, seed):
     made = spirv_of("opencl", kernels.source(seed))
     _, original = retargeted.load(made, ["k"], sliceable=False)
     compare(retargeted, original, Pausable(retargeted, retarget.adapt(made)), seed, groups=300)
+
+
+def test_sub_groups_do_not_pause_on_the_cpu(cpu):
+    """The driver would give 0 for `f` where the condition is false."""
+    made = cpu.translate("""kernel void k(global uint *out, global uint *tally, int n) {
+        uint x = get_global_id(0);
+        float f = 1;
+        for (uint i = 0; i < n; i++) {
+            if (x % 3 == 0) f = f * 0.5f + x; else atomic_add(tally + i % 8, x);
+            atomic_add(tally, x);
+        }
+        out[x] = f + get_sub_group_size();
+    }""")
+    assert "it uses sub-groups" in Pausable(cpu, made).why_no_pause
 
 
 COUNTED = [

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kernq.errors import Error, Reason
 from kernqd.compiler import languages, linking, retarget
 from kernqd.compiler.assemblers import assemble
-from kernqd.compiler.ir import UntranslatableError, passes_for
+from kernqd.compiler.ir import UntranslatableError, passes_for, spirv
 from kernqd.protocol import inside
 from kernqd.protocol.compiling import (
     Begun,
@@ -112,13 +112,22 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
     pausable, verdicts = passes.make_pausable(sliceable) if loops else (sliceable, {})
     frames = {symbol: each for symbol, each in verdicts.items() if isinstance(each, Frame)}
     reasons = {symbol: each for symbol, each in verdicts.items() if isinstance(each, str) and each}
-    if frames and (image := attempt(pausable)):
+    why = why_unsafe_to_pause(device, code) if frames else ""
+    if frames and not why and (image := attempt(pausable)):
         return Built(image, "", frames, reasons, passes.has_state(code))
-    reasons |= dict.fromkeys(frames, "it does not build with the instructions that pausing adds")
+    why = why or "it does not build with the instructions that pausing adds"
+    reasons |= dict.fromkeys(frames, why)
     if image := attempt(sliceable):
         return Built(image, "", why_no_pause=reasons)
     why = "it does not build with the few instructions that splitting adds"
     return Built(assemble(device, code, code, options), why)
+
+
+def why_unsafe_to_pause(device: DeviceInfo, code: bytes) -> str:
+    """Intel's CPU driver has been seen to lose values that such a kernel carries round a loop."""
+    if not device.is_gpu and spirv.demands_of(code).uses_sub_groups:
+        return "it uses sub-groups, and the CPU's driver might then compute wrongly"
+    return ""
 
 
 def main() -> None:
