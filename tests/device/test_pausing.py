@@ -74,7 +74,7 @@ def compare(bench, original, pausable, seed, groups, turns=kernels.N):
 
 @pytest.mark.parametrize("seed", CPU_SEEDS)
 def test_opencl_c_on_the_cpu(cpu, seed, monkeypatch):
-    """It stands in for Intel's GPUs too, so sub-groups pause here. The driver spoils 1% of those."""
+    """It stands in for Intel's GPUs too, so sub-groups pause here, and a rare seed fails."""
     monkeypatch.setattr(child, "why_unsafe_to_pause", lambda *_: "")
     made = cpu.translate(kernels.source(seed))
     _, original = cpu.load(made, ["k"], sliceable=False)
