@@ -6,23 +6,22 @@ import asyncio
 import math
 from collections import deque
 from collections.abc import Callable
-from functools import partial
+from functools import cached_property, partial
 from time import monotonic
 from typing import Any
 
 import structlog
 
 from kernq.errors import Error, Reason
-from kernq.wire.units import show_seconds
 from kernqd.core import machine
 from kernqd.core.machine import Action, JobMachine, State
-from kernqd.core.scheduling.forecast import Forecast
 from kernqd.daemon.jobs import events
 from kernqd.daemon.jobs.batch import Batch, Run
 from kernqd.daemon.jobs.exchange import Exchange
 from kernqd.daemon.jobs.holdings import Holdings
 from kernqd.daemon.jobs.job import Job
 from kernqd.daemon.jobs.output import Output
+from kernqd.daemon.jobs.progress import ProgressReporter
 from kernqd.daemon.jobs.spool import Spool
 from kernqd.daemon.jobs.staging import Staging
 from kernqd.daemon.workers.turns import TICK_SECONDS
@@ -63,9 +62,7 @@ class Runner:
         self._output: Output | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._turn: tuple[float, float] | None = None  # when it began, and the charge then
-        self._first_turn = self._warned_of_limit = self._warned_of_group = False
-        self._group_seconds = 0
-        self._forecast: Forecast | None = None
+        self._first_turn = False
         self._saving: asyncio.Task[None] | None = None
         job.on_stop = self._on_stop
         if spool:
@@ -171,7 +168,8 @@ class Runner:
         # Like a new job, a new batch may be short, and so is tried at once.
         self._ticket.fresh = True
         if self._spool:
-            self._output = self._forecast = None
+            self._output = None
+            self._progress.forget_rate()
         else:
             self._meter.fraction = 0.0
         if self._task:
@@ -364,65 +362,18 @@ class Runner:
     def _advance(self, within: float, group_seconds: float = 0.0) -> None:
         run = self._run
         if self._meter.fraction < (fraction := run.before + within * (run.after - run.before)) < 1:
-            self._meter.fraction = fraction
-            self.job.emit(events.Progress(fraction, self._foresee(fraction)))
+            charged = self.device.turns.charged(self._ticket)
+            self._progress.advance(fraction, charged, self._batch.numbering)
         elif group_seconds:
-            self._tell_of_groups(min(group_seconds, self.device.turns.charged(self._ticket)))
-
-    def _tell_of_groups(self, seconds: float) -> None:
-        """The fraction stands still while long groups run, so say how long they have."""
-        watchdog = self._settings.watchdog_seconds
-        if seconds > watchdog and not self._warned_of_group:
-            self._warned_of_group = True
-            text = (
-                f"One work-group has run for more than {show_seconds(watchdog)}. It goes on until "
-                f"it ends or the job's limit of {show_seconds(self._time_limit)} is used up.\n"
-                "If that is not meant, cancel the job and look for an endless loop."
-            )
-            self.job.emit(events.Warned(text))
-        if int(seconds) not in (0, self._group_seconds):
-            self._group_seconds = int(seconds)
-            note = f"groups have run for {show_seconds(int(seconds))}"
-            self.job.emit(events.Progress(self._meter.fraction, note))
-
-    def _foresee(self, fraction: float) -> str:
-        """Warn once if the job will overrun its limit, and return a note for as long as it will."""
-        if self._batch.numbering.steps is None:  # Nobody knows how long a queue will be.
-            return ""
-        self._forecast = self._forecast or Forecast(self._time_limit)
-        if not (
-            needed := self._forecast.overrun(self.device.turns.charged(self._ticket), fraction)
-        ):
-            return ""
-        needs, limit = show_seconds(needed), show_seconds(self._time_limit)
-        if not self._warned_of_limit:
-            self._warned_of_limit = True
-            text = (
-                f"At this rate the job needs about {needs} of device time, and it will be stopped "
-                f"at its limit of {limit}.\nDo less in one job, or {self._more_time}."
-            )
-            self.job.emit(events.Warned(text))
-        return f"needs {needs}, over its limit of {limit}"
-
-    @property
-    def _more_time(self) -> str:
-        return "ask the admin to raise job_seconds" if self._capped else "raise time_limit"
+            seconds = min(group_seconds, self.device.turns.charged(self._ticket))
+            self._progress.tell_of_groups(seconds, self._settings.watchdog_seconds)
 
     def _out_of_time(self, charged: float) -> Error:
-        fraction = self._meter.fraction
-        if self._batch.numbering.steps is None:
-            what, how_far = "queue", f"after {self._batch.numbering.before:,} commands or more."
-        else:
-            what, how_far = "job", f"when {fraction:.0%} done."
-            if fraction:
-                how_far += f" At that rate it needs about {charged / fraction:.3g} s."
-        return Error(
-            Reason.TIME_LIMIT,
-            f"The {what} used up its {self._time_limit:g} s of device time, and was stopped "
-            f"{how_far}\nDo less in one {what}, or {self._more_time}.",
-            limit=self._time_limit,
-            fraction=fraction,
-        )
+        return self._progress.out_of_time(charged, self._batch.numbering)
+
+    @cached_property
+    def _progress(self) -> ProgressReporter:
+        return ProgressReporter(self.job, self._time_limit, self._capped)
 
 
 _ACTIONS: dict[Action, Callable[[Runner], None]] = {
