@@ -9,6 +9,7 @@ import sqlite3
 import time
 
 import numpy as np
+import psutil
 import pytest
 from msgspec import msgpack
 from numpy.testing import assert_array_equal
@@ -233,6 +234,25 @@ def test_checkpoints_count_against_the_quota_which_costs_only_them(daemon, gpu):
         assert noted(job.result(), "result_space") != written
         assert (len(daemon.events("checkpoint", job=job.id)) > 1) == written
         gpu.delete_result(job.id)
+
+
+def test_a_disk_that_takes_no_more_costs_only_the_checkpoints(daemon, gpu):
+    """No file may grow beyond a size that has room for each array, but not for a checkpoint."""
+    work, size = Churning(gpu, seconds=0.6, items=256), 8 << 20
+    daemon.reload(checkpoint_seconds=0.05)
+    process, arrays = psutil.Process(daemon.pid), [work.padded(size) for _ in range(2)]
+    steps = [step for array in arrays for step in work.on(array)]
+    gpu.submit(steps[:1], detach=True).result()  # Its worker starts without the limit.
+    arrays[0][:] = arrays[1]
+    before = process.rlimit(psutil.RLIMIT_FSIZE)
+    process.rlimit(psutil.RLIMIT_FSIZE, (size * 3 // 2, before[1]))
+    try:
+        report = gpu.submit(steps, detach=True).result()
+    finally:
+        process.rlimit(psutil.RLIMIT_FSIZE, before)
+    assert noted(report, "A checkpoint was not written. The daemon cannot")
+    for array in arrays:
+        assert_array_equal(array[: work.items], work.expected())
 
 
 def test_a_crash_in_another_program_leaves_detached_jobs_right(daemon, gpu):

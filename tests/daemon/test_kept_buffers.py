@@ -191,3 +191,26 @@ def test_a_detached_job_that_writes_only_to_an_ordinary_buffer_is_warned(daemon,
     kept = common["add"].submit(buffer.keep("b"), 1, global_size=4, detach=True)
     assert not any("keep" in note for note in kept.result().notes)
     assert (buffer.read() == 2).all()
+
+
+def test_a_write_through_a_stored_pointer_is_saved_too(daemon, gpu):
+    source = """
+    KERNEL point(GLOBAL ulong *links, GLOBAL int *data) { links[0] = (ulong)data; }
+    KERNEL follow(GLOBAL const ulong *links) { *(GLOBAL int *)links[0] += 5; }"""
+    program, links = portable.compile(gpu, source), gpu.zeros(1, np.uint64)
+    data = gpu.zeros(1, np.int32)
+    program["point"].run(links, data, global_size=1)
+    data.keep("data")
+    program["follow"].run(links, global_size=1)
+    assert data.item() == 5
+    assert daemon.restart().connect().buffer("data").item() == 5
+
+
+def test_a_detached_job_that_only_reads_older_contents_leaves_the_warning(daemon, gpu, common):
+    state = gpu.zeros(4, np.uint32).keep("state")
+    portable.wait_for(common["endure"].submit(state, global_size=1 << 36), "started")
+    later = daemon.restart(signal.SIGKILL).connect()
+    with pytest.warns(RuntimeWarning, match="older contents"):
+        state = later.buffer("state")
+    later.submit([kernq.Copy(state, to=np.ones(4, np.uint32))], detach=True).result()
+    assert states(later) == {"state": "behind"}

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import time
 from collections import Counter
-from collections.abc import AsyncGenerator, Callable, Collection
+from collections.abc import AsyncGenerator, Callable, Collection, Iterator
 
 import structlog
 
@@ -29,6 +29,9 @@ log = structlog.get_logger()
 unsaved: set[Backing] = set()
 """The kept buffers whose latest contents are only in a worker."""
 
+pointed_at: set[Backing] = set()
+"""Those whose address a kernel may have stored, so that a job can write one without naming it."""
+
 
 class Backing:
     """A kept buffer has one until it is freed, and any other while a detached job uses it.
@@ -43,8 +46,8 @@ class Backing:
         """The saved contents are the latest."""
         self.behind = not (self.current or buffer.placed)
         """Later contents were lost, and the saved ones have taken their place."""
-        self.jobs: set[Use] = set()
-        """The places of the detached jobs that use it."""
+        self.jobs: dict[Use, str] = {}
+        """The places of the detached jobs that use it, each with the job's id."""
         self.clients: Counter[object] = Counter()
         """Those that have it open, if it is kept."""
         self.caught_up = asyncio.Event()
@@ -54,11 +57,14 @@ class Backing:
         self.on_end: Callable[[], object] = lambda: None
         self._space = space
         self._lock = asyncio.Lock()
+        self._marking: asyncio.Task[None] | None = None
         self._filled = buffer.placed
         self._changed_at, self.retry_at, self._save_seconds = time.monotonic(), 0.0, 0.0
         self.buffer: Buffer = buffer
         buffer.backing = self
         self._count_space(bool(files.data))
+        if buffer.exposed:
+            self.expose()
 
     @property
     def resident(self) -> bool:
@@ -81,6 +87,17 @@ class Backing:
             f"Open it again for what it held when it was last saved: buffer({self.label.name!r})."
         )
         raise Error(error.reason, f"{error.message.splitlines()[0]}\n{cure}", **error.details)
+
+    def expose(self) -> None:
+        pointed_at.add(self)
+
+    def writers_before(self, use: Use) -> Iterator[Use]:
+        """Yield the unfinished uses that may write to it ahead of this one, oldest first."""
+        for earlier, writes in self.buffer.timeline.uses.items():
+            if earlier is use:
+                return
+            if writes:
+                yield earlier
 
     def fall_behind(self, job: Use) -> None:
         self._cut_off = job
@@ -164,6 +181,22 @@ class Backing:
             self._note_change()
         return asyncio.ensure_future(mark())
 
+    def changed_by_pointer(self) -> None:
+        """A job that had no turn at it may have written to it, even while it was being saved."""
+
+        async def mark() -> None:
+            async with self._lock:
+                self._marking = None
+                if self.resident and not self.jobs:
+                    self._note_change()
+                    with contextlib.suppress(DiskError):
+                        await self.files.mark_changed()
+
+        self.buffer.touched = time.monotonic()
+        if not self._marking and (self._lock.locked() or not self.is_ready(writes=True)):
+            self._marking = asyncio.create_task(mark())
+        self._note_change()
+
     async def evict(self) -> None:
         """Give back its device memory, if that loses nothing."""
         async with self._lock:
@@ -213,6 +246,7 @@ class Backing:
                 return
             buffer.drop(Reason.BUFFER_LOST, "The buffer was lost with its worker. Send it again.")
         buffer.backing = None
+        pointed_at.discard(self)
         unsaved.discard(self)
         self._count_space(False)
         self.on_end()
@@ -255,6 +289,14 @@ class Backing:
             await self.buffer.place(self.tenant, zeros=False)
         await self.buffer.overwrite(contents)
         self._filled = True
+
+
+def note_indirect_writes(worker: Worker) -> None:
+    """A job that follows stored pointers has run in this worker."""
+    for backing in pointed_at:
+        buffer = backing.buffer
+        if buffer.exposed and backing.resident and buffer.worker is worker and not backing.jobs:
+            backing.changed_by_pointer()
 
 
 def at_risk(

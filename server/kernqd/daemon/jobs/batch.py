@@ -11,7 +11,7 @@ from kernq.wire.units import show_size
 from kernqd.core.ordering import Use
 from kernqd.core.planning.request import Request
 from kernqd.core.scheduling.claims import Claim
-from kernqd.daemon.jobs.backing import Backing, at_risk, unsaved
+from kernqd.daemon.jobs.backing import Backing, at_risk, note_indirect_writes, pointed_at, unsaved
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.planning import Plan
 from kernqd.daemon.jobs.postmortem import blame_earlier, explain, explain_several, overrun
@@ -236,6 +236,8 @@ class Batch:
         """Let later work at its buffers. Its own arrays stay until `close`."""
         if not self._let_go:
             self._let_go = True
+            if pointed_at and self.began and self.script.follows_pointers:
+                note_indirect_writes(self.worker)
             self.use.end(failed_job if self.began else "")
             for held in self._held:
                 held.let_go()

@@ -87,6 +87,8 @@ class Buffer:
 
     def expose(self) -> None:
         self.exposed = True
+        if self.backing:
+            self.backing.expose()
         if self.movable:
             self.movable.exposed = True
 

@@ -5,23 +5,21 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import AsyncGenerator, Mapping
+from collections.abc import Mapping
 
 import structlog
 
 from kernq.errors import Error, Reason
-from kernqd.core.ordering import Use
 from kernqd.daemon.jobs import events
-from kernqd.daemon.jobs.backing import Backing
 from kernqd.daemon.jobs.batch import Batch
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.checkpoints import Checkpoints
 from kernqd.daemon.jobs.exchange import Exchange, Extent
 from kernqd.daemon.jobs.job import Job
 from kernqd.daemon.jobs.kept import KeptBuffers
+from kernqd.daemon.jobs.spooled_buffers import SpooledBuffers
 from kernqd.daemon.state import DiskError, in_thread, on_disk
-from kernqd.daemon.state.archive import Archive, DamagedError, Part, read_part
-from kernqd.daemon.state.buffers import CONTENTS, Saved
+from kernqd.daemon.state.archive import DamagedError, Part, read_part
 from kernqd.daemon.state.results import StoredArray, allocate
 from kernqd.daemon.state.stores import Stores
 from kernqd.daemon.state.unfinished import JobFolder, Manifest, StoredBuffer, StoredProgram
@@ -35,7 +33,6 @@ _LOST_RESULT = (
     "The job is detached, but it writes only to buffers that go with their client, so its result "
     "will be lost. Keep them first, with buffer.keep(name), or pass arrays."
 )
-_UNSAFE = "The job cannot outlast its worker or the daemon."
 
 log = structlog.get_logger()
 
@@ -51,14 +48,14 @@ class Spool:
         self._resumed = folder.manifest is not None
         self._inputs: dict[int, Part] = folder.manifest.inputs if folder.manifest else {}
         self._outputs: dict[int, StoredArray] | None = None
-        self._backings: dict[int, Backing] = {}  # by slot
+        self.buffers = SpooledBuffers(job, batch, folder, stores.history)
         self._saved_at = 0.0  # the job's device time at the latest point that it can go back to
         self._crashes, self._delay = 0, 0.0
         self._dead_worker: Worker | None = None  # the last whose end it has gone back for
-        self._has_turn = self._succeeded = self._tidied = False
+        self._succeeded = self._tidied = False
         self._cut_off_by = "a restart of the daemon" * self._resumed
         if self._resumed:
-            self._back_buffers()
+            self.buffers.back(kept)
 
     @property
     def can_resume(self) -> bool:
@@ -78,30 +75,16 @@ class Spool:
         await exchange.wait(exchange.ask(events.Upload, extents))
         self._inputs = {index: await folder.settle_input(index) for index in files}
         if why := self._why_unsafe():
-            self._give_up_safety(why)
+            self.buffers.give_up_safety(why)
         else:
-            self._back_buffers()
+            self.buffers.back(self._kept)
             await folder.describe(self._manifest())
-            if self._batch.use.ready:
-                await self._begin()
+            await self.buffers.save_first_contents()
         await self._stores.history.commit(job.record()._replace(detached=True))
         job.detached = True
         warning = _LOST_RESULT if self._loses_its_result() else ""
         job.meter.warn([warning] if warning else [])
         job.emit(events.Queued(job.device, warning))
-
-    async def take_buffers(self) -> None:
-        """Bring its buffers to the device, now that its turn at them has come."""
-        written = self._script.written
-        for slot, backing in self._backings.items():
-            own_copy = self._folder.begun and slot in written
-            if self._resumed and backing.behind and not own_copy:
-                raise _buffer_lost()
-        if self._folder.manifest and not self._folder.begun:
-            await self._begin()
-        for slot, buffer in self._script.buffer_slots().items():
-            await buffer.prepare(writes=slot in written and not self._folder.manifest)
-        self._has_turn = True
 
     async def load(self) -> None:
         """Fill its memory as it was at the latest point that the disk has."""
@@ -111,16 +94,15 @@ class Spool:
             for index, part in self._inputs.items():
                 if not (position and index in written):
                     await batch.arrays[index].overwrite(read_part(self._folder.input(index), part))
-            for slot, backing in self._backings.items():
-                if self._cut_off_by and self._folder.begun and not position and slot in written:
-                    await backing.fill(self._first_contents(slot))
+            if self._cut_off_by and not position:
+                await self.buffers.restore_first_contents()
         except DamagedError:
             raise Error(
                 Reason.BUFFER_LOST,
                 "The job's inputs are damaged on the daemon's disk.\nSubmit it again, and ask the "
                 "admin to check the disk under state_dir.",
             ) from None
-        self._catch_up()
+        self.buffers.catch_up()
         if self._cut_off_by:
             job.go_back(position)
             self._saved_at = job.meter.ticket.charged
@@ -168,10 +150,8 @@ class Spool:
             return False
         for program in self._script.programs.values():
             program.forget_lost_state()
-        self._cut_off_by = "the end of its worker" * self._has_turn or self._cut_off_by
-        for slot, backing in self._backings.items():
-            if self._folder.begun and slot in self._script.written:
-                backing.fall_behind(self._batch.use)
+        self._cut_off_by = "the end of its worker" * self.buffers.has_turn or self._cut_off_by
+        self.buffers.fall_behind()
         return True
 
     async def finish(self, report: events.Report, outputs: Mapping[int, Buffer]) -> events.Finished:
@@ -183,7 +163,7 @@ class Spool:
                 await self._allocate_beside_input(index, self._outputs[index])
             async with contextlib.aclosing(buffer.contents()) as chunks:
                 await self._outputs[index].write(0, chunks)
-        await self._save_buffers(report)
+        await self.buffers.save_results(report)
         await self._checkpoints.settle()
         self._forget_space()
         await self._stores.results.keep(job.user.key, job.id, outputs.keys(), job.events.output())
@@ -205,10 +185,7 @@ class Spool:
 
     def abandon(self) -> None:
         """The job has failed. Call this before later work gets at its buffers."""
-        if self._has_turn:
-            for slot, buffer in self._script.buffer_slots().items():
-                if slot in self._script.written and buffer.backing:
-                    buffer.backing.changed_by_job()
+        self.buffers.abandon()
         self._folder.revoke()
 
     def tidy(self) -> None:
@@ -216,18 +193,12 @@ class Spool:
         if self._tidied:
             return
         self._tidied = True
-        self._catch_up()
+        self.buffers.catch_up()
         self._forget_space()
         if self._outputs is not None and not self._succeeded:
             self._stores.results.fail(self._job.user.key, self._job.id, self._job.events.output())
-        for backing in self._backings.values():
-            backing.jobs.discard(self._batch.use)
-            backing.end_if_unneeded()
+        self.buffers.let_go()
         self._deleting = asyncio.create_task(self._delete())
-
-    def _catch_up(self) -> None:
-        for backing in self._backings.values():
-            backing.catch_up(self._batch.use)
 
     def _may_crash_again(self, error: Error) -> bool:
         self._crashes += 1
@@ -282,84 +253,17 @@ class Spool:
         kept = any(buffer.kept for buffer in written)
         return bool(written) and not (kept or self._outputs)
 
-    def _back_buffers(self) -> None:
-        for slot, buffer in self._script.buffer_slots().items():
-            backing = self._backings[slot] = self._kept.backing_of(buffer, self._script.tenant)
-            backing.jobs.add(self._batch.use)
-
     def _manifest(self) -> Manifest:
-        script, use = self._script, self._batch.use
+        script, backings = self._script, self.buffers.backings
         buffers = {
             id: StoredBuffer(backing.files.key, slot in script.written)
-            for id, (slot, backing) in zip(script.buffer_ids, self._backings.items(), strict=True)
+            for id, (slot, backing) in zip(script.buffer_ids, backings.items(), strict=True)
         }
         return Manifest(
             self._batch.request.message,
             {id: StoredProgram(p.source, p.checked) for id, p in script.programs.items()},
             buffers,
             self._inputs,
-            any(_follows_client(use, backing) for backing in self._backings.values()),
+            self.buffers.follows_client(),
+            self.buffers.awaited_jobs(),
         )
-
-    async def _begin(self) -> None:
-        """Save its buffers as it finds them. If there is no room, it runs all the same."""
-        links = {}
-        if await self._buffers_hold_pointers():
-            self._give_up_safety(
-                "Its buffers hold pointers, which another worker could not follow."
-            )
-            return
-        try:
-            for slot, backing in self._backings.items():
-                await backing.save()
-                if slot in self._script.written and backing.files.data:
-                    links[slot] = backing.files.data.path
-            await self._folder.begin(links)
-        except DiskError as error:
-            self._give_up_safety(f"It has no checkpoint of its buffers. {error.message}")
-
-    async def _buffers_hold_pointers(self) -> bool:
-        for buffer in self._script.buffers if self._script.follows_pointers else ():
-            if buffer.placed and await buffer.worker.memory.holds_pointers(buffer.handle):
-                return True
-        return False
-
-    def _give_up_safety(self, why: str) -> None:
-        self._job.meter.note([f"{_UNSAFE} {why}".replace("\n", " ")])
-        self._folder.revoke()
-
-    async def _first_contents(self, slot: int) -> AsyncGenerator[bytes]:
-        archive = await on_disk(Archive.open, self._folder.buffer(slot), Saved)
-        async for chunk in archive.read(CONTENTS):
-            yield chunk
-
-    async def _save_buffers(self, report: events.Report) -> None:
-        """Save those that it has written, if anything that outlasts the daemon will need them."""
-        for slot, buffer in self._script.buffer_slots().items():
-            if slot in self._script.written and (backing := buffer.backing):
-                try:
-                    if backing.label or backing.jobs - {self._batch.use}:
-                        await backing.save(again=True)
-                        continue
-                except DiskError as error:
-                    why = error.message.replace("\n", " ")
-                    report.notes.append(f"A buffer has its results only on the device. {why}")
-                await backing.changed_by_job()
-
-
-def _follows_client(use: Use, backing: Backing) -> bool:
-    """Tell whether the last write that comes before this use is of no detached job."""
-    writer = None
-    for earlier, writes in backing.buffer.timeline.uses.items():
-        if earlier is use:
-            break
-        writer = earlier if writes else writer
-    return writer is not None and writer not in backing.jobs
-
-
-def _buffer_lost() -> Error:
-    return Error(
-        Reason.BUFFER_LOST,
-        "The daemon ended before the latest contents of one of the job's buffers were saved.\n"
-        "Send the data again, and submit the job again.",
-    )

@@ -106,7 +106,7 @@ class Staging:
         job, batch, device = self._job, self._batch, self._script.device
         if not batch.use.ready:
             job.emit(events.Waiting("Earlier jobs use the same buffers."))
-            await until_ready(batch.use)
+            await (self._spool.buffers.await_turn() if self._spool else until_ready(batch.use))
         await self._take_buffers()
         size = self._script.size + max([0, *(t.size for t in batch.plan.tilings.values())])
         claim = batch.claim = device.admit(self._script.claim(size))
@@ -135,7 +135,7 @@ class Staging:
 
     async def _take_buffers(self) -> None:
         if self._spool:
-            await self._spool.take_buffers()
+            await self._spool.buffers.take()
             return
         for slot, buffer in self._script.buffer_slots().items():
             if buffer.backing:

@@ -64,7 +64,7 @@ class _Resumption:
             if writes and folder.begun:
                 backing.fall_behind(self._use)
             backing.buffer.hold()
-            backing.jobs.add(self._use)
+            backing.jobs[self._use] = record.id
         self._task = asyncio.create_task(self._admit(compiler))
         self._job.on_stop, self._job.on_suspend = lambda error, _: self._fail(error), self._suspend
 
@@ -114,7 +114,7 @@ class _Resumption:
         in_thread(self._folder.delete)
         self._use.end(failed_job=self._job.id)
         for backing in self._backings:
-            backing.jobs.discard(self._use)
+            backing.jobs.pop(self._use, None)
             backing.catch_up(self._use)
         self._let_go()
         self._job.end(error)

@@ -48,6 +48,7 @@ class Manifest(Struct, frozen=True):
     buffers: dict[str, StoredBuffer]
     inputs: dict[int, Part]
     follows_client: bool  # Its buffers awaited writes that end with their client.
+    awaits: tuple[str, ...] = ()  # the earlier detached jobs that were to write its buffers
 
 
 class Position(Struct, frozen=True):
