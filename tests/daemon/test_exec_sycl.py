@@ -41,11 +41,10 @@ def test_a_single_group_is_noted_once(daemon, shapes):
 
 
 def test_a_long_loop_outlasts_the_watchdog(new_daemon, backend, shapes):
-    daemon = new_daemon(backend, watchdog_seconds=1).start()
-    gpu, turns = daemon.connect(), 100_000
-    items = gpu.devices()[0].compute_units << (20 if backend == "cuda" else 16)
-    assert run(daemon, [shapes, "long_loop", items, turns])[0] == "right\n"
-    assert sum(job.device_seconds for job in gpu.jobs()) > 1
+    daemon = new_daemon(backend, watchdog_seconds=0.25).start()
+    turns = 150_000_000 if backend == "cuda" else 700_000_000
+    assert run(daemon, [shapes, "long_loop", 7, turns])[0] == "right\n"
+    assert sum(job.device_seconds for job in daemon.connect().jobs()) > 3 * 0.25
 
 
 @pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])

@@ -71,6 +71,16 @@ class TestWithGlobalIds:
         np.testing.assert_array_equal(out[ids % 256], ids % 2**32)
 
 
+def test_an_id_that_is_narrowed_with_saturation_does_not_wrap(gpu):
+    languages.require(gpu, "opencl")
+    source = """kernel void k(global uchar *out) {
+        out[get_global_id(0) - 200] = convert_uchar_sat(get_global_id(0));
+    }"""
+    out = np.zeros(128, np.uint8)
+    gpu.compile(source, language="opencl")["k"].run(out, global_size=128, global_offset=200)
+    np.testing.assert_array_equal(out, np.minimum(np.arange(200, 328), 255))
+
+
 def test_a_fault_names_the_work_item_by_its_global_id(kernels, language):
     data = np.zeros(8, np.int32)
     sizes = {"global_size": (2, 4), "local_size": (2, 2), "global_offset": (2, 4)}

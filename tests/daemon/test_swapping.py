@@ -1,6 +1,8 @@
 """Idle buffers move to host memory for another user's sake, and come back."""
 
 import contextlib
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,13 +11,30 @@ import pytest
 import kernq
 from kernq.exec.memory import Block
 from tests.support import cli, fake_cuda, languages, portable
-from tests.support.daemon import eventually, failure
+from tests.support.daemon import environment, eventually, failure
 from tests.support.fake_cuda import kernels as twins
 
 MIB = 1 << 20
 ROOM = 60 * MIB  # on the small devices, beside two contexts
 COUNT = 42 * MIB // 4  # 70% of that
 SMALL_CPU = {"CL_CONFIG_CPU_FORCE_GLOBAL_MEM_SIZE": f"{(512 + ROOM // MIB) / 0.97 + 0.5:.0f}MB"}
+
+# To move most of a large card's memory takes minutes, and as much host memory.
+SMALL_GPU = 10 << 30
+_TELL_LESS = f"""
+import sys
+if "kernqd.compiler.child" in sys.orig_argv:
+    from cuda.bindings import driver as cu
+    cu.cuDeviceTotalMem = lambda device: (cu.CUresult.CUDA_SUCCESS, {SMALL_GPU})
+"""
+_TAKE_THE_REST = f"""
+import sys
+from cuda.bindings import driver as cu
+cu.cuInit(0), cu.cuCtxSetCurrent(cu.cuDevicePrimaryCtxRetain(0)[1])
+spare = cu.cuMemGetInfo()[1] - {SMALL_GPU}
+print(spare <= 0 or cu.cuMemAlloc(spare)[0] == cu.CUresult.CUDA_SUCCESS, flush=True)
+sys.stdin.read()
+"""
 
 SOURCE = """
 KERNEL add(GLOBAL int *data, int amount) { data[get_global_id(0)] += amount; }
@@ -43,10 +62,24 @@ def with_users(daemon):
     return daemon.start()
 
 
-def test_two_users_who_each_hold_most_of_the_device_take_turns(new_daemon, backend):
-    """On a GPU it needs the card to itself, and host memory for 60% of the card's."""
-    lab = with_users(new_daemon(backend, env=SMALL_CPU))
+@pytest.fixture
+def small_device(backend, tmp_path):
+    """Give a daemon's variables. Another process takes all of a GPU but what it is told of."""
+    if backend == "sycl":
+        yield SMALL_CPU
+        return
+    (tmp_path / "sitecustomize.py").write_text(_TELL_LESS)
+    command = [sys.executable, "-c", _TAKE_THE_REST]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as ballast:
+        assert ballast.stdout.readline() == b"True\n"
+        yield {"PYTHONPATH": f"{tmp_path}:{environment()['PYTHONPATH']}"}
+
+
+def test_two_users_who_each_hold_most_of_the_device_take_turns(new_daemon, backend, small_device):
+    """On a GPU it needs the card to itself."""
+    lab = with_users(new_daemon(backend, env=small_device))
     users = [lab.connect(token=token) for token in lab.tokens.values()]
+    assert users[0].devices()[0].memory <= SMALL_GPU
     count = int(0.7 * users[0].devices()[0].memory) // 4096 * 1024 if backend == "cuda" else COUNT
     programs = [portable.compile(gpu, SOURCE) for gpu in users]
     buffers, factor, terms = [], 4, [4 * key + 10 for key in range(2)]

@@ -114,6 +114,7 @@ COUNTED = [
     "for (int i = -n; i <= 0; i += 3)",
     "for (int i = n; i > 0; i--)",
     "for (uint i = n; i; i -= 1)",
+    "for (uint i = n; i > 0; i--)",
     "for (int i = 5; n + 5 != i; i++)",
     "for (size_t i = get_global_id(0); i < 4L * n; i += get_global_size(0))",
     "for (int i = 0; i < (size_t)n && x; i++)",
@@ -137,3 +138,21 @@ def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeyp
         assert bool(pausable.run(paused, grid, itertools.repeat(2000))) == is_long
         pausable.run_whole(whole, grid)
         np.testing.assert_array_equal(fetch(paused[0], 4), fetch(whole[0], 4))
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for (uint i = n; i > 0; i -= 4) x = x * 3 + i;",
+        "for (uint i = n; i >= n - 10u; i--) x = x * 3 + i;",
+        "for (uint i = -n; i <= 9u - n; i++) x = x * 3 + i;",
+        "uint i = n - 10; do x = x * 3 + i; while (--i);",
+        "int m = 99 * n + out[x]; for (int s = 0; s < 60; s++) for (int i = 0; i < m; i++) x *= x;",
+    ],
+)
+def test_a_counter_that_wraps_or_many_short_loops_still_pause(cpu, loop):
+    body = f"uint x = get_global_id(0); {loop} out[get_global_id(0)] = x;"
+    pausable = Pausable(cpu, cpu.translate(f"kernel void k(global uint *out, int n) {{ {body} }}"))
+    arguments, grid = [cpu.zeros(4), np.int32(10).tobytes()], grid_of((1, 1, 1), (4, 1, 1))
+    with pytest.raises(AssertionError, match="it never ends"):
+        pausable.run(arguments, grid, itertools.repeat(5000), most_slices=20)

@@ -68,7 +68,7 @@ static void long_loop(queue &q, size_t items, long turns) {
             h.parallel_for<class Churn>(items, [=](id<1> i) { out[i] = churn(i + 1, turns); });
         });
     }
-    for (size_t i = 0; i < items; i += items / 7) check(data[i] == churn(i + 1, turns), "churn");
+    for (size_t i = 0; i < items; i += items / 7 + 3) check(data[i] == churn(i + 1, turns), "churn");
 }
 
 struct Span {

@@ -57,7 +57,7 @@ class Pausable:
         room, meter = Room(Heap(self.bench.device, config), layout), Meter()
         slices = PausingSlices(launch, slicer, meter, room, math.inf, None)
         try:
-            assert slices.advance(lambda: sum(meter.counts) < most_slices), "it never ends"
+            assert slices.advance(lambda: sum(meter.counts.values()) < most_slices), "it never ends"
         finally:
             slices.close()
         return slicer.pauses

@@ -69,6 +69,7 @@ class Server:
                     loops.end()
                     self._answer(process, function, thread, arguments)
                 elif function not in shortcuts or not shortcuts[function](arguments, copies):
+                    loops.interrupt()
                     self._handle(Call(process, None), function, arguments, copies)
             loops.flush()
 

@@ -74,6 +74,7 @@ class Launch(_Tagged, frozen=True):
     tile: Tile | None = None  # run only this much
     scalars: tuple[int, ...] = ()  # the arguments whose bytes are given anew each time it runs
     placements: Placements | None = None
+    numbered: bool = True  # its user knows it by its number among the steps, unlike a program's
 
     @property
     def local_sizes(self) -> list[int]:

@@ -66,7 +66,7 @@ def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:
     """Return 0 for a launch that must be sliced.
 
     A kernel with a loop may take any time, so nothing is queued behind it. On a CPU launching
-    ahead gains little, and without it a crash can be laid at the very step.
+    ahead gains less, and without it a crash can be laid at the very step, if that has a number.
     """
     shape, device = step.geometry, config.device
     groups = prod(shape.groups)
@@ -82,6 +82,6 @@ def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:
         return 0
     if loaded.frame and not device.stoppable:
         return 0
-    if loaded.signature.has_loops or not device.is_gpu:
+    if loaded.signature.has_loops or (step.numbered and not device.is_gpu):
         return 1
     return max(1 / _MOST_AHEAD, items / in_time if in_time and items > _FEW_ITEMS else 0)

@@ -35,6 +35,8 @@ class Loops:
         self._queue: Queue | None = None  # of the row that is being gathered
         self._row: list[tuple[Launch, bytes]] = []
         self._event = Event()
+        self._handles: set[int] = set()  # of the row's events, which most programs drop at once
+        self._last: tuple[object, Kernel, Launch] | None = None  # while only scalars change
         self.shortcuts: dict[int, Callable[[Arguments, bytes], bool]] = {
             NAMES.index("clSetKernelArg"): self._set_scalar,
             NAMES.index("clEnqueueNDRangeKernel"): self._launch,
@@ -43,10 +45,18 @@ class Loops:
 
     def flush(self) -> None:
         """Give the row to the timeline."""
+        self.interrupt()
         if queue := self._queue:
             event, self._queue = self._event, None
             event.commands = len(self._row)
             self._process.timeline.add(event, (), queue.append(event, _LAUNCH, True))
+
+    def interrupt(self) -> None:
+        """A handler is about to run, which may set an argument or look at an event."""
+        self._last = None
+        while self._handles:
+            assert self._queue
+            self._call.adopt(EventObject(self._queue, _LAUNCH, self._event), self._handles.pop())
 
     def end(self) -> None:
         """Another call comes, which may free what the known launches name."""
@@ -62,12 +72,28 @@ class Loops:
         return True
 
     def _release_event(self, arguments: Arguments, copies: bytes) -> bool:
+        if arguments[0] in self._handles:
+            self._handles.remove(arguments[0])
+            return True
         if type(held := self._objects.get(arguments[0])) is not EventObject:
             return False
         self._call.release(held)
         return True
 
     def _launch(self, arguments: Arguments, copies: bytes) -> bool:
+        call = (arguments[:7], copies)
+        if not (self._last and self._last[0] == call) and not self._prepare(arguments, copies):
+            return False
+        assert self._last
+        _, kernel, launch = self._last
+        self._row.append((launch, kernel.scalars()))
+        if handle := arguments[8]:
+            self._handles.add(handle)
+        return True
+
+    def _prepare(self, arguments: Arguments, copies: bytes) -> bool:
+        """Find the launch that a call asks for, and open a row for it."""
+        call = (arguments[:7], copies)
         queue: Queue | None = self._objects.get(arguments[0])
         kernel: Kernel | None = self._objects.get(arguments[1])
         if queue is None or kernel is None or queue.profiles:
@@ -84,9 +110,7 @@ class Loops:
         if not self._queue:
             self._queue, self._row = queue, []
             self._event = Event(Launches(self._process, self._row))
-        self._row.append((launch, kernel.scalars()))
-        if handle := arguments[8]:
-            self._call.adopt(EventObject(queue, _LAUNCH, self._event), handle)
+        self._last = (call, kernel, launch)
         return True
 
     def _decline(self) -> bool:
@@ -96,6 +120,8 @@ class Loops:
     def _have_places(self, queue: Queue, handles: bytes) -> bool:
         """Tell whether these events come before the row's end anyway, and have not failed."""
         for handle in memoryview(handles).cast("Q"):
+            if handle in self._handles:
+                continue
             held = self._objects.get(handle)
             if type(held) is not EventObject or held.context is not queue.context:
                 return False

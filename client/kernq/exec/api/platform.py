@@ -197,7 +197,7 @@ def _facts(device: Device) -> Mapping[int, Answer]:
         DeviceInfo.ATOMIC_FENCE_CAPABILITIES: word(_ATOMICS | 0b1000),
         DeviceInfo.NON_UNIFORM_WORK_GROUP_SUPPORT: _NONE,
         DeviceInfo.OPENCL_C_ALL_VERSIONS: b"".join(
-            _named(["OpenCL C"], _version(*v)) for v in ((1, 1), (1, 2), (3, 0))
+            _named(["OpenCL C"], _version(*v)) for v in ((1, 0), (1, 1), (1, 2), (3, 0))
         ),
         DeviceInfo.PREFERRED_WORK_GROUP_SIZE_MULTIPLE: word(
             32 if 32 in device.sub_group_sizes else 16

@@ -77,6 +77,7 @@ def _launch(script: CheckedScript, made: Plan, index: int, step: BoundLaunch) ->
         entry.virtual,
         scalars=step.scalars,
         placements=placements,
+        numbered=not launch.untyped,
     )
     room_bytes = _room_bytes(planned, entry.kernel, made.modules[step.entry], script.device.info)
     made.room_bytes = max(made.room_bytes, room_bytes)

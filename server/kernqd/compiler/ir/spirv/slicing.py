@@ -142,7 +142,7 @@ class _Slicer:
             op, operands, type_id, result = instruction
             if place := self._reads.loaded_by(instruction):
                 code.body.append(self._read(code, piece, place, instruction))
-            elif op == Op.U_CONVERT and operands[0] in ids:
+            elif op == Op.U_CONVERT and operands[0] in ids and not self._saturates(result):
                 # Narrowed before the sum, a vectoriser still sees that the ids are consecutive.
                 built_in, lane = ids[operands[0]]
                 terms = code.built_in(built_in)[lane], _field(code, piece, _SHIFTED[built_in])[lane]
@@ -153,6 +153,9 @@ class _Slicer:
             elif result not in self._reads.places:
                 code.body.append(instruction)
         return self._function(header.result, header.type, control, parameters, code)
+
+    def _saturates(self, conversion: int) -> bool:
+        return bool(self._module.decorations(conversion, Decoration.SATURATED_CONVERSION))
 
     def _ids_in(self, function: Function) -> dict[int, tuple[BuiltIn, int]]:
         """Find the values that are plainly one lane of a shifted built-in."""

@@ -28,7 +28,7 @@ _HUGE_BYTES = 4 << 20
 _OFTEN = 8  # launches, after which a copy of the kernel pays
 _NULL = bytes(8)
 # Between two looks at the stop signal: for a whole group, and the most for one work-item.
-_GROUP_FUEL, _ITEM_FUEL = 1 << 24, 1 << 18
+_GROUP_FUEL, _ITEM_FUEL = 1 << 24, 1 << 16
 
 
 def open_device(device: DeviceInfo) -> interface.Device:
@@ -158,7 +158,8 @@ class Launch:
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
         if self._repeater:
-            self._repeater.run(changes)
+            self._stream.repeated = self._repeater
+            self._repeater.enqueue(changes)
             return
         if (call := self._whole) is None:
             marks = self._stream.idle_marks

@@ -30,11 +30,20 @@ class Repeater:
         )
         self._finish = functools.partial(opencl.clFinish, stream)
 
-    def run(self, changes: Sequence[tuple[int, bytes]]) -> None:
-        """Give some arguments that go by value new values, launch it, and wait."""
+    def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+        """Give some arguments that go by value new values, and launch it."""
         status = 0
         for position, value in changes:
             status = status or self._set(position, len(value), value)
-        if status := status or self._enqueue() or self._finish():
-            message = f"The driver failed a launch that it had run before (error {status})."
-            raise Error(Reason.KERNEL_FAULT, message)
+        if status := status or self._enqueue():
+            raise _failed(status)
+
+    def finish(self) -> None:
+        """Wait for all that is in its queue."""
+        if status := self._finish():
+            raise _failed(status)
+
+
+def _failed(status: int) -> Error:
+    message = f"The driver failed a launch that it had run before (error {status})."
+    return Error(Reason.KERNEL_FAULT, message)

@@ -19,6 +19,7 @@ from kernqd.worker.devices.sycl.alarm import Alarm
 from kernqd.worker.devices.sycl.calls import Call, Pointer, Reference, finish
 from kernqd.worker.devices.sycl.discovery import runtime
 from kernqd.worker.devices.sycl.memory import address_of
+from kernqd.worker.devices.sycl.repeating import Repeater
 
 
 class _Block(NamedTuple):
@@ -56,9 +57,13 @@ class Stream:
         """For launches that are never stopped."""
         self.enqueued: list[Reference] = []
         """The events for `drain`. Whoever adds one keeps its call alive until then."""
+        self.repeated: Repeater | None = None
+        """The last that has launched since `drain`, for it makes no events."""
 
     def drain(self) -> None:
-        completed = True
+        repeated, self.repeated, completed = self.repeated, None, True
+        if repeated:
+            repeated.finish()
         while self.enqueued:
             completed &= finish(self.enqueued.pop())
         if not completed:

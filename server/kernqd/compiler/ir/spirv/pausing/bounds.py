@@ -20,13 +20,20 @@ from kernqd.protocol.pausing import MAX_FUEL
 _PLENTY = MAX_FUEL + 1  # Figures are capped at this, so that no product of two overflows.
 _WIDENING = (Op.S_CONVERT, Op.U_CONVERT)
 
-# For each comparison, whether it holds when the left side is the lesser, and whether it is signed.
-_ORDERS: dict[int, tuple[bool, bool]] = {
-    **dict.fromkeys((Op.S_LESS_THAN, Op.S_LESS_THAN_EQUAL), (True, True)),
-    **dict.fromkeys((Op.U_LESS_THAN, Op.U_LESS_THAN_EQUAL), (True, False)),
-    **dict.fromkeys((Op.S_GREATER_THAN, Op.S_GREATER_THAN_EQUAL), (False, True)),
-    **dict.fromkeys((Op.U_GREATER_THAN, Op.U_GREATER_THAN_EQUAL), (False, False)),
-}
+# In this order, each is two places from its mirror image, and four from its opposite.
+_STRICT = (Op.U_GREATER_THAN, Op.S_GREATER_THAN, Op.U_LESS_THAN, Op.S_LESS_THAN)
+_LOOSE = (
+    Op.U_LESS_THAN_EQUAL,
+    Op.S_LESS_THAN_EQUAL,
+    Op.U_GREATER_THAN_EQUAL,
+    Op.S_GREATER_THAN_EQUAL,
+)
+_ORDERS: tuple[int, ...] = (*_STRICT, *_LOOSE)
+_LESS, _SIGNED = _ORDERS[2:6], _ORDERS[1::2]
+_MIRRORED: dict[int, int] = {op: _ORDERS[n ^ 2] for n, op in enumerate(_ORDERS)}
+_MIRRORED[Op.I_NOT_EQUAL] = Op.I_NOT_EQUAL
+_NEGATED: dict[int, int] = {op: _ORDERS[n ^ 4] for n, op in enumerate(_ORDERS)}
+_NEGATED[Op.I_EQUAL] = Op.I_NOT_EQUAL
 
 
 class _Count(NamedTuple):
@@ -35,10 +42,10 @@ class _Count(NamedTuple):
     start: int
     limit: int
     step: int
+    test: int  # the comparison's opcode, as it would be with the counter on the left
     subtracts: bool
     rises: bool
-    is_signed: bool
-    is_exact: bool  # It ends only on meeting the limit.
+    is_late: bool  # The counter is tested after its step.
 
 
 class Bounds:
@@ -72,16 +79,27 @@ class Bounds:
                 return read(value)
             return code.size(Op.S_CONVERT if is_signed else Op.U_CONVERT, read(value))
 
-        ends = [widened(each, count.is_signed) for each in (count.start, count.limit)]
-        low, high = ends if count.rises else ends[::-1]
+        is_signed = count.test in _SIGNED or count.test == Op.I_NOT_EQUAL
+        start, limit = (widened(each, is_signed) for each in (count.start, count.limit))
+        low, high = (start, limit) if count.rises else (limit, start)
+        distance, two = code.subtract(high, low), code.number(2)
+        if count.test == Op.I_NOT_EQUAL:  # Past its limit, it goes all the way round.
+            return code.add(_capped(code, code.subtract(distance, code.number(count.is_late))), two)
         step, zero, one = widened(count.step, True), code.number(0), code.number(1)
         step = code.subtract(zero, step) if count.subtracts == count.rises else step
-        is_past = code.truth(Op.S_LESS_THAN if count.is_signed else Op.U_LESS_THAN, high, low)
-        distance = code.subtract(high, low)
-        distance = distance if count.is_exact else code.choose(is_past, zero, distance)
-        nears = code.truth(Op.S_GREATER_THAN, step, zero)
-        turns = _capped(code, code.size(Op.U_DIV, distance, code.choose(nears, step, one)))
-        return code.choose(nears, code.add(turns, code.number(2)), code.number(_PLENTY))
+        is_past = code.truth(Op.S_LESS_THAN if is_signed else Op.U_LESS_THAN, high, low)
+
+        # A last step that leaves the counter's type would begin it all again.
+        bits = self._bits(count.step)
+        least = -(1 << bits - 1) if is_signed else 0
+        edge = code.number((least + count.rises * ((1 << bits) - 1)) % (1 << 64))
+        room = code.subtract(edge, limit) if count.rises else code.subtract(limit, edge)
+        wraps = code.less(room, code.subtract(step, code.number(count.test in _STRICT)))
+        ends = code.both(code.truth(Op.S_GREATER_THAN, step, zero), code.negate(wraps))
+        turns = code.size(
+            Op.U_DIV, code.choose(is_past, zero, distance), code.choose(ends, step, one)
+        )
+        return code.choose(ends, code.add(_capped(code, turns), two), code.number(_PLENTY))
 
     def _find(self, loop: Loop) -> Iterator[_Count]:
         body = self._body
@@ -110,16 +128,16 @@ class Bounds:
             if is_false and jump.op == Op.BRANCH_CONDITIONAL:
                 yield from self._implied(jump.operands[0], jump.operands[1] != block)
 
-    def _read(self, loop: Loop, test: int, holds: bool) -> Iterator[_Count]:
+    def _read(self, loop: Loop, comparison: int, holds: bool) -> Iterator[_Count]:
         """Yield how a loop counts, if it goes on only while this comparison `holds`."""
         body = self._body
 
         def is_steady(value: int) -> bool:
             return self._values.is_fixed(value) or body.home[value] not in loop.blocks
 
-        op, operands, _, _ = body.definitions[test]
-        is_exact = op == (Op.I_NOT_EQUAL if holds else Op.I_EQUAL)
-        for side in (0, 1) if is_exact or op in _ORDERS else ():
+        op, operands, _, _ = body.definitions[comparison]
+        op = op if holds else _NEGATED.get(op, 0)
+        for side, test in enumerate((op, _MIRRORED[op])) if op in _MIRRORED else ():
             counter, limit = operands[side], operands[1 - side]
             if body.definitions[counter].op in _WIDENING:
                 counter = body.definitions[counter].operands[0]
@@ -131,15 +149,12 @@ class Bounds:
                 own, step = terms[::-1] if move == Op.I_ADD and terms[1] == phi.result else terms
                 if own != phi.result or self._bits(own) < 32 or not is_steady(step):
                     continue
-                subtracts = move == Op.I_SUB
-                if not is_exact:
-                    is_less, is_signed = _ORDERS[op]
-                    rises = is_less == (holds == (side == 0))
-                    yield _Count(start, limit, step, subtracts, rises, is_signed, False)
-                elif (unit := body.module.integer(step)) in (1, (1 << self._bits(step)) - 1):
-                    yield _Count(
-                        start, limit, step, subtracts, (unit == 1) != subtracts, True, True
-                    )
+                subtracts, rises = move == Op.I_SUB, test in _LESS
+                if test == Op.I_NOT_EQUAL:
+                    if (unit := body.module.integer(step)) not in (1, (1 << self._bits(own)) - 1):
+                        continue
+                    rises = (unit == 1) != subtracts
+                yield _Count(start, limit, step, test, subtracts, rises, counter == following)
 
     def _bits(self, value: int) -> int:
         return self._body.type_of(value).operands[0]

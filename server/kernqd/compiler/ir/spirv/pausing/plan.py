@@ -19,9 +19,6 @@ from kernqd.compiler.ir.spirv.pausing.calls import Calls
 from kernqd.compiler.ir.spirv.pausing.divergence import Divergence
 from kernqd.compiler.ir.spirv.pausing.values import Values
 
-# The loop round a strip pays this, whatever was used, so that work-items run out together.
-_STRIP_FUEL = 1024
-
 
 class Party(IntEnum):
     """Who goes on from a stop together. Those that come earlier here are served first."""
@@ -91,9 +88,6 @@ class Plan:
             if nest not in self._lockstep and len(loop.blocks & self.stops.keys()) == 1
         ]
         """Innermost loops that start with fuel of their own, so that it is the same in all."""
-        for strip in self.strips:
-            assert strip.parent
-            self.stops[strip.parent.head].fuel += _STRIP_FUEL
         self.twinned = [*filter(self._lockstep.__contains__, self.nests), *self.strips]
 
     def nest_of(self, label: int) -> Loop | None:

@@ -288,6 +288,7 @@ class Rewriter:
                 loop,
             )
             with code.when(self._scheduler.is_enough_for(needed)):
+                self._scheduler.charge_ahead(loop, needed)
                 self._enter(unchecked, loop)
 
     def _move(self, source: int, target: int, read: _Reader) -> None:
@@ -317,9 +318,11 @@ class Rewriter:
         scheduler, strips = self._scheduler, self._plan.strips
         tank = self._phases[stop].nest if stop.party == Party.NEST else None
         fuel = scheduler.fuel[stop.loop if stop.loop in strips and copy is self._original else tank]
-        fuel.set(
-            left := self._code.value(Op.I_SUB, self._narrow, fuel.get(), self._small(stop.fuel))
-        )
+        left = fuel.get()
+        for strip in strips:
+            if strip.parent is stop.loop:
+                left = scheduler.less_used(left, strip)
+        fuel.set(left := self._code.value(Op.I_SUB, self._narrow, left, self._small(stop.fuel)))
         return left
 
     def _stop(self, stop: Stop) -> None:

@@ -118,6 +118,19 @@ class Scheduler:
     def refill(self, loop: Loop) -> None:
         self.fuel[loop].set(self._full_fuel())
 
+    def charge_ahead(self, strip: Loop, needed: int) -> None:
+        left = self._code.subtract(self.room.field(Field.FUEL), needed)
+        self.fuel[strip].set(self._narrowed(left))
+
+    def less_used(self, fuel: int, strip: Loop) -> int:
+        """Take from some fuel, if any is left, what a strip has used."""
+        code, narrow = self._code, self._narrow
+        used = code.value(Op.I_SUB, narrow, self._full_fuel(), self.fuel[strip].get())
+        self.refill(strip)
+        is_left = code.truth(Op.S_GREATER_THAN, fuel, self._small(0))
+        rest = code.value(Op.I_SUB, narrow, fuel, used)
+        return code.value(Op.SELECT, narrow, is_left, rest, fuel)
+
     def destination(self, phase: Phase) -> int:
         """Give the stop from which a work-item that takes part goes on."""
         return self._narrowed(self._read(_Board.STOP)) if phase.in_lockstep else self.stop.get()
