@@ -44,7 +44,7 @@ class Detacher(User):
 
 def measure(bench):
     size, seconds, turns = bench.pick(
-        sycl=(1 << 30, 6, 2), cuda=(1 << 30, 6, 2), quick=(1 << 24, 1, 1)
+        sycl=(1 << 30, 6, 2), cuda=(1 << 30, 6, 1), quick=(1 << 24, 1, 1)
     )
     default, shares, with_some, with_none = Settings().checkpoint_seconds, [], [], []
     taken = plain_seconds = 0

@@ -45,10 +45,10 @@ class _Trial:
 
 def _compare(bench, served, private, title, kernel, size, group, at_most):
     ours, theirs = (_Trial(device, kernel, size, group) for device in (served, private))
-    turns = calibrate(theirs, 1, bench.pick(sycl=1.0, cuda=1.5, quick=0.1))
+    turns = calibrate(theirs, 1, bench.pick(sycl=1.0, cuda=1.0, quick=0.1))
     ours(1)
     contenders = {"ours": lambda: ours(turns), "theirs": lambda: theirs(turns)}
-    times = interleave(contenders, bench.pick(sycl=7, cuda=2, quick=1))
+    times = interleave(contenders, bench.pick(sycl=7, cuda=3, quick=1), warm=0)
     require(np.allclose(ours.result(), theirs.result(), rtol=1e-3, atol=1e-3))
     note = f"{turns:,} turns, {ours.reports[-1].slices} slices"
     beside = bench.runtime, times["theirs"]

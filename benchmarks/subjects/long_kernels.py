@@ -29,7 +29,9 @@ def _long(bench, served, private, title, problem, unit, power):
     size = calibrate(lambda n: Trial(private, problem(n))(), unit, seconds, power)
     Trial(served, problem(unit))()
     ours, theirs = Trial(served, problem(size)), Trial(private, problem(size))
-    times = interleave({"ours": ours, "theirs": theirs}, bench.pick(sycl=9, cuda=3, quick=1))
+    times = interleave(
+        {"ours": ours, "theirs": theirs}, bench.pick(sycl=9, cuda=3, quick=1), warm=0
+    )
     note = f"size {size:,}, {ours.report.slices} slices"
     bench.record(title, "s", times["ours"], bench.runtime, times["theirs"], at_most=1.03, note=note)
 

@@ -22,7 +22,7 @@ def measure(bench):
 
 def _shares(bench, title, users, work):
     start = time.monotonic() + LEAD
-    stop = start + bench.pick(sycl=10, cuda=8, quick=1)
+    stop = start + bench.pick(sycl=10, cuda=6, quick=1)
     runs = [
         user.keep_busy(groups, start, stop, jobs, kernel)
         for user, (groups, jobs, kernel) in zip(users, work, strict=True)

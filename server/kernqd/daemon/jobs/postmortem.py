@@ -149,6 +149,8 @@ def _watchdog(
         "Look for an endless loop, or a divergent barrier: one that only some of a group's "
         "work-items reach.",
     ]
+    if kernel.local_bytes:
+        lines[-1] += " An index beyond the end of a local array can end so too."
     if geometry.whole:
         lines.append(
             "A launch that runs whole cannot pause. If it is just long, let it be split, or cut "
