@@ -9,7 +9,7 @@ import time
 import numpy as np
 
 from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS
-from tests.support.pieces import Bench, boxes_of, grid_of, run_boxes
+from tests.support.slices import Bench, boxes_of, grid_of, run_boxes
 
 SLICE_SECONDS = 0.02
 

@@ -5,9 +5,9 @@ Run from the checkout: python -m benchmarks.retargeting
 
 import timeit
 
-from tests.support.pieces import ORIGIN, Bench, grid_of
 from tests.support.prebuilt import spirv_of
 from tests.support.retargeted import GpuBench
+from tests.support.slices import ORIGIN, Bench, grid_of
 
 OPENCL = """
 #define GLOBAL_ID(number, axis) get_global_id(number)

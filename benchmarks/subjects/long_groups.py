@@ -48,7 +48,7 @@ def _compare(bench, served, private, title, kernel, size, group, at_most):
     turns = calibrate(theirs, 1, bench.pick(sycl=1.0, cuda=1.0, quick=0.1))
     ours(1)
     contenders = {"ours": lambda: ours(turns), "theirs": lambda: theirs(turns)}
-    times = interleave(contenders, bench.pick(sycl=7, cuda=3, quick=1), warm=0)
+    times = interleave(contenders, bench.pick(sycl=7, cuda=3, quick=1))
     require(np.allclose(ours.result(), theirs.result(), rtol=1e-3, atol=1e-3))
     note = f"{turns:,} turns, {ours.reports[-1].slices} slices"
     beside = bench.runtime, times["theirs"]

@@ -16,9 +16,9 @@ from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.protocol.pausing import MAX_FUEL
 from tests.support import pausable_kernels as kernels
 from tests.support.pausing import Pausable
-from tests.support.pieces import ORIGIN, Bench, fetch, grid_of
 from tests.support.prebuilt import prebuilding, spirv_of
 from tests.support.retargeted import GpuBench
+from tests.support.slices import ORIGIN, Bench, fetch, grid_of
 
 _FIRST, _, _STOP = os.environ.get("SEEDS", "0-24").partition("-")
 SEEDS = range(int(_FIRST), int(_STOP))

@@ -26,9 +26,9 @@ from tests.support import conformance, operations, python_tables
 from tests.support.conformance import Scratch
 from tests.support.front_ends import check_case, launch, python_instance
 from tests.support.nvrtc import H100
-from tests.support.pieces import Bench
 from tests.support.prebuilt import prebuilt, spirv_of
 from tests.support.retargeted import GpuBench, HostBench, ptx_of
+from tests.support.slices import Bench
 
 
 def slow(*values):

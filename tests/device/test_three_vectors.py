@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from tests.support.pieces import Bench, fetch, grid_of, run_in_boxes
+from tests.support.slices import Bench, fetch, grid_of, run_in_boxes
 
 # A helper's parameter, how it reads that, and what its caller prepares and passes.
 WAYS_IN = [

@@ -14,7 +14,7 @@ from kernqd.worker.devices.interface import LocalMemory
 from kernqd.worker.devices.virtual import AddressSpace, Fault, Window, pack
 from tests.support import conformance
 from tests.support.addresses import UNLIMITED, Job, Rig, as_bytes, padded_grid, translation
-from tests.support.pieces import ORIGIN, fetch
+from tests.support.slices import ORIGIN, fetch
 
 BODY = np.dtype([("mass", "f4", 9), ("kind", "i2"), ("name", "S5")], align=True)
 SEEDED = settings(max_examples=25, deadline=None, derandomize=True, database=None)

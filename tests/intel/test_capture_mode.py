@@ -110,7 +110,7 @@ def test_an_old_loader_costs_neither_the_gpu_nor_the_cpu(host, tmp_path):
 def test_what_the_back_end_learns_of_a_gpu(tmp_path, model, selector, integrated, wave):
     """A group of 256 is 8 threads of 32 lanes, and an execution unit holds 7 or 8 threads."""
     script = """
-        from tests.support.pieces import Bench, grid_of
+        from tests.support.slices import Bench, grid_of
         bench = Bench("sycl", "opencl")
         kernel = bench.kernel("kernel void k(global int *x) { x[get_global_id(0)] = 1; }")
         launch = kernel.bind([bench.zeros(1)], grid_of((1, 1, 1), (256, 1, 1)))
@@ -124,7 +124,7 @@ def test_kernels_may_follow_pointers_and_all_that_is_made_is_destroyed(tmp_path)
     script = """
         import ctypes
         from kernqd.worker.devices.sycl import native
-        from tests.support.pieces import ORIGIN, Bench, grid_of
+        from tests.support.slices import ORIGIN, Bench, grid_of
         bench, result = Bench("sycl", "opencl"), []
         made = bench.translate("kernel void k(global int *global *x) { **x = 1; }")
         for _ in range(3):
@@ -150,7 +150,7 @@ def test_a_copy_that_fails_is_no_success(tmp_path):
     script = """
         from kernq import Error
         from kernqd.worker.devices.sycl.calls import api
-        from tests.support.pieces import Bench, fetch
+        from tests.support.slices import Bench, fetch
         bench = Bench("sycl", "opencl")
         fetch(memory := bench.zeros(4), 4)
         api().DPCTLEvent_GetCommandExecutionStatus = lambda event: 1

@@ -14,7 +14,7 @@ from kernqd.worker.devices import split
 from kernqd.worker.devices.interface import Grid
 from kernqd.worker.devices.virtual import AddressSpace, Window, pack
 from tests.support import conformance
-from tests.support.pieces import Bench, boxes_of
+from tests.support.slices import Bench, boxes_of
 
 UNLIMITED = 1 << 40
 

@@ -11,7 +11,7 @@ from kernqd.protocol.signature import Measure, Passing
 from kernqd.protocol.source import ArgumentType, Instance, Source
 from kernqd.worker.devices.interface import Grid, LocalMemory
 from tests.support.conformance import Scratch
-from tests.support.pieces import Bench, boxes_of, fetch, run_boxes
+from tests.support.slices import Bench, boxes_of, fetch, run_boxes
 
 
 def bench_for(language):

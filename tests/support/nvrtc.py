@@ -21,8 +21,8 @@ H100 = DeviceInfo(
     max_local_size=(1024, 1024, 64),
     local_memory=232448,
     max_groups=(2**31 - 1, 65535, 65535),
-    max_piece=(2**31 - 1, 65535, 65535),
-    max_piece_items=1 << 62,
+    max_box=(2**31 - 1, 65535, 65535),
+    max_slice_items=1 << 62,
     fp64=True,
     fp16=True,
 )

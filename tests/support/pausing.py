@@ -47,7 +47,7 @@ class Pausable:
             slots=layout.slots,
             wave=launch.wave,
             target=1.0,
-            max_box=info.max_piece,
+            max_box=info.max_box,
             max_size=layout.slots,
             polls=self.polls,
             stoppable=False,

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from kernqd.compiler import retarget
 from kernqd.compiler.ir import spirv, spirv_to_cuda
 from kernqd.worker.devices.interface import LocalMemory
-from tests.support.pieces import Bench
+from tests.support.slices import Bench
 
 _CHECKS = "-fsanitize=signed-integer-overflow,shift-exponent,alignment"
 _GCC = ("g++", "-std=c++17", "-w", "-Wno-psabi", "-fPIC", _CHECKS)

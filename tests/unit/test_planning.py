@@ -33,8 +33,8 @@ CARD = DeviceInfo(
     max_local_size=(1024, 1024, 64),
     local_memory=1 << 16,
     max_groups=(1 << 31, 65535, 65535),
-    max_piece=(1 << 31, 65535, 65535),
-    max_piece_items=1 << 31,
+    max_box=(1 << 31, 65535, 65535),
+    max_slice_items=1 << 31,
     fp64=False,
     fp16=True,
 )

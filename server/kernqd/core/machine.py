@@ -267,7 +267,7 @@ class JobMachine:
         cancelled = self.error and self.error.reason is Reason.CANCELLED
         if cancelled and event.error.reason is Reason.WATCHDOG:
             message = (
-                "The job was cancelled. Its running piece did not end, so its worker was killed, "
+                "The job was cancelled. Its running slice did not end, so its worker was killed, "
                 "and your buffers on this device are lost."
             )
             return self._fail(Error(Reason.CANCELLED, message))

@@ -56,7 +56,7 @@ class AccessKind(IntEnum):
 class Record(IntEnum):
     """Byte offsets of the 64-bit words with which the table starts. All are zero until a fault."""
 
-    DEED = 0  # written last
+    KIND = 0  # written last
     ADDRESS = 8
     SIZE = 16
     WORK_ITEM = 24  # x, y, z

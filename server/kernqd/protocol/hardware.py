@@ -33,8 +33,8 @@ class DeviceInfo(Struct, frozen=True):
     max_local_size: Triple
     local_memory: int  # the most that one group can have, in bytes
     max_groups: Triple  # the most that a kernel's own ids can count to
-    max_piece: Triple  # the most groups in one call to the driver
-    max_piece_items: int  # the most work-items in one call to the driver
+    max_box: Triple  # the most groups in one call to the driver
+    max_slice_items: int  # the most work-items in one call to the driver
     fp64: bool
     fp16: bool
     page_bytes: int = 0  # allocations of whole pages can be joined end to end; 0 if none can

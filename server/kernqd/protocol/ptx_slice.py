@@ -10,7 +10,7 @@ PREFIX = "__kernq_"
 STAMP_KERNEL = f"{PREFIX}stamp"
 """`(u64 *deadline, u64 nanoseconds)`: one thread sets a deadline by the device's own clock.
 
-Only the device knows when a queued piece can begin, so this is queued just ahead of the piece.
+Only the device knows when a queued slice can begin, so this is queued just ahead of the slice.
 """
 
 BEGIN = f"{PREFIX}begin"
@@ -19,17 +19,17 @@ BEGIN = f"{PREFIX}begin"
 OFFSET_REGISTERS = tuple(f"kernq_global_offset_{axis}" for axis in "xyz")
 """PTX has no global offset. Code that wants one sets these to zero, and slicing makes them true."""
 
-PIECE = f"{PREFIX}piece"
+BOX = f"{PREFIX}box"
 LAYOUT = struct.Struct("<3I I 3I 4x 3Q 3Q Q Q")
 """The last parameter of every sliceable kernel. The offsets of its fields follow."""
 
-ORIGIN = 0  # the `blockIdx` of the piece's first block: x, y, z
+ORIGIN = 0  # the `blockIdx` of the slice's first block: x, y, z
 IS_PADDED = 12  # whether any thread lies beyond the global size
 GROUPS = 16  # blocks in the whole launch
 GLOBAL_OFFSET = 32
 END = 56  # where the padding starts, as `blockIdx * blockDim + threadIdx`
 MARKS = 80  # the address of the marks, as laid out in `kernqd.protocol.marks`
-DEADLINE = 88  # the address of the deadline; null if the piece has no budget
+DEADLINE = 88  # the address of the deadline; null if the slice has no budget
 
 PAUSE_LAYOUT = struct.Struct("<8Q")
 """The parameter that follows, in a kernel that can pause: see `kernqd.protocol.pausing.Field`."""

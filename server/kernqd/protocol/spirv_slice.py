@@ -1,6 +1,6 @@
 """The two parameters that a sliceable kernel takes after its own.
 
-The first is a `ulong16` that places the piece in the whole launch: one vector, since every argument
+The first is a `ulong16` that places the slice in the whole launch: one vector, since every argument
 adds to the cost of a launch. The second points to the marks (`kernqd.protocol.marks`).
 """
 
@@ -29,7 +29,7 @@ class Field(IntEnum):
 def pack(
     origin: Triple, local_size: Triple, groups: Triple, global_size: Triple, offset: Triple
 ) -> bytes:
-    """Place the piece whose first group is `origin`. The sizes are those of the whole launch."""
+    """Place the slice whose first group is `origin`. The sizes are those of the whole launch."""
     (x, y, z), (width, height, depth) = origin, local_size
     full = global_size[0] // width, global_size[1] // height, global_size[2] // depth
     first = x * width + offset[0], y * height + offset[1], z * depth + offset[2]

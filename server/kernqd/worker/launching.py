@@ -156,11 +156,11 @@ class Launching:
 
     def _options(self, launch: interface.Launch) -> dict[str, Any]:
         step, config = self._step, self._setting.config
-        most = config.device.max_piece_items // self._group_size
+        most = config.device.max_slice_items // self._group_size
         return {
             "wave": launch.wave,
             "target": config.slice_seconds,
-            "max_box": config.device.max_piece,
+            "max_box": config.device.max_box,
             "max_size": min(MAX_STOPPABLE_GROUPS, most),
             "polls": self._loaded.signature.polls,
             "rate": self._loaded.items_per_second / self._group_size,

@@ -35,7 +35,7 @@ class PreparedLaunch:
 
 
 def prepare(step: Step, kernels: Sequence[LoadedKernel], setting: Setting) -> PreparedLaunch | None:
-    """Return None unless the step is a launch of one piece that needs nothing set up."""
+    """Return None unless the step is a launch of one slice that needs nothing set up."""
     if type(step) is not Launch or step.virtual or step.clear:
         return None
     loaded, (start, slots, heap, config, _) = kernels[step.kernel], setting
@@ -76,8 +76,8 @@ def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:
     in_time = loaded.items_per_second * config.slice_seconds * _SMALL_SHARE
     if groups > device.compute_units and (
         loaded.signature.has_loops
-        or items > min(max(_FEW_ITEMS, in_time), device.max_piece_items)
-        or not all(map(le, shape.groups, device.max_piece))
+        or items > min(max(_FEW_ITEMS, in_time), device.max_slice_items)
+        or not all(map(le, shape.groups, device.max_box))
     ):
         return 0
     if loaded.frame and not device.stoppable:

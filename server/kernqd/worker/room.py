@@ -7,7 +7,12 @@ import numpy as np
 from kernqd.core.scheduling.resuming import Numbers, Outcome
 from kernqd.core.scheduling.slices import Slice
 from kernqd.protocol.pausing import TAKEN, RoomLayout
-from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, PIECES_IN_FLIGHT, Pause, Piece
+from kernqd.worker.devices.interface import (
+    MAX_STOPPABLE_GROUPS,
+    SLICES_IN_FLIGHT,
+    Pause,
+    RunningSlice,
+)
 from kernqd.worker.heap import Heap
 
 _NO_CLAIMS: Numbers = np.empty(0, np.intp)
@@ -34,26 +39,26 @@ class Room:
             self.memory.write(base, table.data.cast("B"))
             self._has_owners = ordered
         self._slices += 1
-        first_key = 1 + self._slices % PIECES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
+        first_key = 1 + self._slices % SLICES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
         self._last = Pause(
             self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks, base, bool(ahead)
         )
         return self._last
 
-    def outcome(self, slice: Slice, pause: Pause, piece: Piece) -> Outcome:
+    def outcome(self, slice: Slice, pause: Pause, running: RunningSlice) -> Outcome:
         """Wait for a slice, and find out which slots its groups have claimed."""
-        skipped = piece.wait()
+        skipped = running.wait()
         if pause is self._last:
             self._last = None
         claimed = _NO_CLAIMS
-        if piece.paused.size or slice.orders is not None:
+        if running.paused.size or slice.orders is not None:
             owners = np.zeros(self.layout.slots, np.uint32)
-            if slice.orders is None or not slice.orders[piece.paused].all():
+            if slice.orders is None or not slice.orders[running.paused].all():
                 self.memory.read(pause.base, owners.data.cast("B"))
             claimed = owners.astype(np.intp) - pause.first_key
             claimed[claimed >= slice.size] = -1
             self._used = self._has_owners = True
-        return Outcome(skipped, piece.paused, claimed)
+        return Outcome(skipped, running.paused, claimed)
 
     def read(self, slot: int, into: memoryview) -> None:
         self.memory.read(self.layout.offset_of(slot), into)

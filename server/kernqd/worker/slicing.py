@@ -10,7 +10,7 @@ from time import perf_counter
 from kernq.errors import Error, Reason
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer, runs_of
 from kernqd.core.scheduling.slices import Slice, Slicer
-from kernqd.worker.devices.interface import PIECES_IN_FLIGHT, Launch, Memory, Pause, Piece
+from kernqd.worker.devices.interface import SLICES_IN_FLIGHT, Launch, Memory, Pause, RunningSlice
 from kernqd.worker.meter import Meter
 from kernqd.worker.room import Room
 
@@ -27,7 +27,7 @@ class Slices:
     def __init__(self, launch: Launch, slicer: Slicer, meter: Meter) -> None:
         self.slicer = slicer
         self._launch, self._meter = launch, meter
-        self._flight: deque[tuple[Slice, Pause | None, Piece, float]] = deque()
+        self._flight: deque[tuple[Slice, Pause | None, RunningSlice, float]] = deque()
 
     @property
     def group_seconds(self) -> float:
@@ -37,7 +37,7 @@ class Slices:
         """Run until the end, and return True, or until `go_on` says no."""
         flight, slicer, going = self._flight, self.slicer, True
         while slicer.done < slicer.total:
-            while going and len(flight) < PIECES_IN_FLIGHT and self._has_next():
+            while going and len(flight) < SLICES_IN_FLIGHT and self._has_next():
                 self._start()
             if not flight:
                 return False
@@ -61,12 +61,12 @@ class Slices:
     def _start(self) -> None:
         slice, began = self.slicer.take(), perf_counter()
         pause = self._pause_for(slice)
-        piece = self._launch.start(slice.origin, slice.groups, slice.budget, pause)
-        self._flight.append((slice, pause, piece, began))
+        running = self._launch.start(slice.origin, slice.groups, slice.budget, pause)
+        self._flight.append((slice, pause, running, began))
 
     def _finish(self) -> None:
-        slice, _, piece, began = self._flight.popleft()
-        skipped = piece.wait()
+        slice, _, running, began = self._flight.popleft()
+        skipped = running.wait()
         self.slicer.finish(slice, self._meter.slice_ended(began), runs_of(skipped))
 
 
@@ -112,9 +112,9 @@ class PausingSlices(Slices):
         return self.room.pause_for(slice, self.slicer.held)
 
     def _finish(self) -> None:
-        slice, pause, piece, began = self._flight.popleft()
+        slice, pause, running, began = self._flight.popleft()
         assert pause
-        outcome = self.room.outcome(slice, pause, piece)
+        outcome = self.room.outcome(slice, pause, running)
         self.slicer.settle(slice, self._meter.slice_ended(began), outcome)
 
     @property

@@ -33,9 +33,9 @@ class Passes(Protocol):
     def make_sliceable(self, code: bytes, stoppable: bool = True) -> bytes:
         """Rewrite every kernel so that any box of its work-groups can be launched alone.
 
-        In such a piece the kernel and its helpers see the ids and sizes of the whole launch.
+        In such a slice the kernel and its helpers see the ids and sizes of the whole launch.
         If `stoppable`, a group that starts too late does nothing but leave a mark. A kernel that
-        uses no group feature ignores work-items beyond the global size. One piece that covers the
+        uses no group feature ignores work-items beyond the global size. One slice that covers the
         whole launch behaves exactly like the original. Raises `UntranslatableError`.
         """
 

@@ -348,13 +348,13 @@ class Planner:
 
     def _check_fits_whole(self, groups: Triple, local_size: Triple, why: str) -> None:
         items, device = math.prod(groups) * math.prod(local_size), self.device
-        too_wide = any(n > most for n, most in zip(groups, device.max_piece, strict=True))
-        if too_wide or items > device.max_piece_items:
+        too_wide = any(n > most for n, most in zip(groups, device.max_box, strict=True))
+        if too_wide or items > device.max_slice_items:
             raise self._refuse(
                 f"{items:,} work-items in {groups} groups are more than {device.name} takes in "
                 f"one piece, and kernel '{self.kernel.name}' must run whole, because {why}.\n"
                 "Use a smaller range, or let it be split.",
-                limit=device.max_piece_items,
+                limit=device.max_slice_items,
             )
 
     def _triple(self, sizes: Sequence[int], rest: int = 1) -> Triple:

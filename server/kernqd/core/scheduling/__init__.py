@@ -1,1 +1,1 @@
-"""Who gets the device and its memory, and in what pieces. Pure: time is passed in."""
+"""Who gets the device and its memory, and in what slices. Pure: time is passed in."""

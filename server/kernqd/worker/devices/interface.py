@@ -22,11 +22,11 @@ from kernqd.protocol.hardware import DeviceInfo, KernelLimits
 from kernqd.protocol.pausing import MAX_FUEL, Frame, RoomLayout
 from kernqd.protocol.signature import Signature, Triple
 
-PIECES_IN_FLIGHT = 2
-"""A piece is queued behind the running one, so that the device never waits for the host."""
+SLICES_IN_FLIGHT = 2
+"""A slice is queued behind the running one, so that the device never waits for the host."""
 
 MAX_STOPPABLE_GROUPS = 1 << 20
-"""The most groups in a piece that has a time budget: each needs a byte for its mark."""
+"""The most groups in a slice that has a time budget: each needs a byte for its mark."""
 
 
 class Memory(Protocol):
@@ -87,7 +87,7 @@ class Grid:
 
 @dataclass(frozen=True, slots=True)
 class Pause:
-    """Lets the groups of one piece pause: see `kernqd.protocol.pausing`."""
+    """Lets the groups of one slice pause: see `kernqd.protocol.pausing`."""
 
     room: Memory
     layout: RoomLayout
@@ -95,8 +95,8 @@ class Pause:
     has_orders: bool
     fuel: int | None  # Groups pause after so much; without it, when the budget is spent.
     looks: int = 0  # If set, they pause at this look at the time, should that come sooner.
-    base: int = 0  # The kernel is given the room from here on, where the piece's owners are.
-    follows: bool = False  # It must not begin before the piece in flight has ended.
+    base: int = 0  # The kernel is given the room from here on, where the slice's owners are.
+    follows: bool = False  # It must not begin before the slice in flight has ended.
 
     def fields(self, timed_fuel: int) -> tuple[int, ...]:
         """Return the kernel's last parameter, up to `Field.EXTRA`."""
@@ -108,10 +108,10 @@ class Pause:
 
 
 NO_PAUSE = (MAX_FUEL, 0, 0, 0, 0, 0, 0)
-"""The same fields for a piece that must run to its end."""
+"""The same fields for a slice that must run to its end."""
 
 
-class Piece(Protocol):
+class RunningSlice(Protocol):
     @property
     def paused(self) -> NDArray[np.intp]:
         """After `wait`, the groups that have paused, numbered in the same way."""
@@ -119,13 +119,13 @@ class Piece(Protocol):
     def wait(self) -> NDArray[np.intp]:
         """Wait for the end, and return the groups that did not run, in ascending order.
 
-        Groups are numbered from zero within the piece, x fastest. Whatever the piece printed has
-        reached the C library's standard output by then. Pieces are waited for oldest first.
+        Groups are numbered from zero within the slice, x fastest. Whatever the slice printed has
+        reached the C library's standard output by then. Slices are waited for oldest first.
         """
 
 
 class Launch(Protocol):
-    """A kernel with its arguments, ready to be run in pieces."""
+    """A kernel with its arguments, ready to be run in slices."""
 
     @property
     def wave(self) -> int:
@@ -136,11 +136,11 @@ class Launch(Protocol):
 
     def start(
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
-    ) -> Piece:
-        """Queue a box of groups and return at once. Pieces of one launch may overlap in time.
+    ) -> RunningSlice:
+        """Queue a box of groups and return at once. Slices of one launch may overlap in time.
 
-        Groups that have not started `budget` seconds after the piece could begin are left out.
-        A piece that starts while no other is in flight runs behind all that `enqueue` has queued.
+        Groups that have not started `budget` seconds after the slice could begin are left out.
+        A slice that starts while no other is in flight runs behind all that `enqueue` has queued.
         """
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:

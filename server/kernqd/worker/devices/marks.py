@@ -1,4 +1,4 @@
-"""The host's view of the memory in which a piece's late and paused groups leave their marks."""
+"""The host's view of the memory in which a slice's late and paused groups leave their marks."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ class Marks:
         self._bytes[marks.STOP] = stop
 
     def take(self, groups: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-        """Return the groups that a finished piece left out and those that paused, and wipe both."""
+        """Return the groups that a finished slice left out and those that paused, and wipe both."""
         if not self._bytes[marks.ANY]:
             return NO_GROUPS, NO_GROUPS
         flags = self._bytes[marks.FIRST_GROUP : marks.FIRST_GROUP + groups]

@@ -64,7 +64,7 @@ def pack(pointer: int) -> bytes:
 class AddressSpace:
     """The buffers that some launches can reach. It does not own their memory.
 
-    Nothing may be mapped while a piece that uses the table is in flight. After a fault,
+    Nothing may be mapped while a slice that uses the table is in flight. After a fault,
     kernels that are given this table end at once.
     """
 
@@ -104,7 +104,7 @@ class AddressSpace:
         return self._table
 
     def fault(self) -> Fault | None:
-        """Read the record. None is final only once no piece is in flight."""
+        """Read the record. None is final only once no slice is in flight."""
         if not RECORD.unpack(self._read_record())[0]:
             return None
         # The first reading may have overtaken a running kernel's writes.

@@ -26,7 +26,7 @@ from kernqd.protocol import marks, ptx_slice
 from kernqd.protocol.signature import Signature
 
 _K = ptx_slice.PREFIX
-_PIECE = ptx_slice.PIECE
+_BOX = ptx_slice.BOX
 
 # A helper cannot see its kernel's parameters, and giving it more would break indirect calls. It
 # finds a copy of the first fields in shared memory, at the same offsets.
@@ -49,13 +49,13 @@ _STAMP = f"""
 """
 
 # The deadline stays in each multiprocessor's own cache, so a block that is on time never waits
-# for memory. Warps read the clock at different moments, hence the vote. A piece's first block
-# runs however late it is: every piece then makes progress, whatever its budget.
+# for memory. Warps read the clock at different moments, hence the vote. A slice's first block
+# runs however late it is: every slice then makes progress, whatever its budget.
 _LEAVE_IF_LATE = f"""{{
     .reg .pred {_K}p;
     .reg .u32 {_K}i, {_K}n, {_K}c;
     .reg .u64 {_K}at, {_K}due, {_K}now;
-    ld.param.u64 {_K}at, [{_PIECE} + {ptx_slice.DEADLINE}];
+    ld.param.u64 {_K}at, [{_BOX} + {ptx_slice.DEADLINE}];
     setp.eq.u64 {_K}p, {_K}at, 0;
     @{_K}p bra.uni {_K}run;
     ld.global.nc.u64 {_K}due, [{_K}at];
@@ -80,7 +80,7 @@ _LEAVE_IF_LATE = f"""{{
     mov.u32 {_K}c, %tid.z;
     or.b32 {_K}n, {_K}n, {_K}c;
     setp.eq.u32 {_K}p, {_K}n, 0;
-    ld.param.u64 {_K}at, [{_PIECE} + {ptx_slice.MARKS}];
+    ld.param.u64 {_K}at, [{_BOX} + {ptx_slice.MARKS}];
     @{_K}p st.global.u8 [{_K}at + {marks.ANY}], 1;
     cvt.u64.u32 {_K}now, {_K}i;
     add.u64 {_K}at, {_K}at, {_K}now;
@@ -138,7 +138,7 @@ def _check_module(module: Module, graph: Graph) -> None:
 
 def _rewrite(function: Function, prologue: str, module: Module) -> Function:
     if function.is_kernel:
-        added = read_parameter(f".param .align 8 .b8 {_PIECE}[{ptx_slice.LAYOUT.size}]")
+        added = read_parameter(f".param .align 8 .b8 {_BOX}[{ptx_slice.LAYOUT.size}]")
         function = replace(function, parameters=(*function.parameters, added))
         _check_parameter_space(function, module)
     if function.body is None:
@@ -182,12 +182,12 @@ def _leave_if_padding() -> str:
     checks = "".join(
         f"""
         mov.u32 {_K}c, %ctaid.{axis};
-        ld.param.u32 {_K}n, [{_PIECE} + {ptx_slice.ORIGIN + 4 * index}];
+        ld.param.u32 {_K}n, [{_BOX} + {ptx_slice.ORIGIN + 4 * index}];
         add.u32 {_K}c, {_K}c, {_K}n;
         mov.u32 {_K}n, %ntid.{axis};
         cvt.u64.u32 {_K}id, %tid.{axis};
         mad.wide.u32 {_K}id, {_K}c, {_K}n, {_K}id;
-        ld.param.u64 {_K}size, [{_PIECE} + {ptx_slice.END + 8 * index}];
+        ld.param.u64 {_K}size, [{_BOX} + {ptx_slice.END + 8 * index}];
         setp.ge.or.u64 {_K}p, {_K}id, {_K}size, {_K}p;
         """
         for index, axis in enumerate("xyz")
@@ -196,7 +196,7 @@ def _leave_if_padding() -> str:
         .reg .pred {_K}p;
         .reg .u32 {_K}c, {_K}n;
         .reg .u64 {_K}id, {_K}size;
-        ld.param.u32 {_K}n, [{_PIECE} + {ptx_slice.IS_PADDED}];
+        ld.param.u32 {_K}n, [{_BOX} + {ptx_slice.IS_PADDED}];
         setp.eq.u32 {_K}p, {_K}n, 0;
         @{_K}p bra.uni {_K}inside;
         {checks}
@@ -208,7 +208,7 @@ def _leave_if_padding() -> str:
 def _copy_for_helpers(size: int) -> str:
     # Every thread stores the same words and later reads its own, so no barrier is needed.
     copies = "".join(
-        f"ld.param.u64 {_K}v, [{_PIECE} + {offset}]; st.shared.u64 [{_COPY} + {offset}], {_K}v;"
+        f"ld.param.u64 {_K}v, [{_BOX} + {offset}]; st.shared.u64 [{_COPY} + {offset}], {_K}v;"
         for offset in range(0, size, 8)
     )
     return f"{{ .reg .u64 {_K}v; {copies} }}"
@@ -283,7 +283,7 @@ def _with_whole_grid(instruction: Instruction, in_kernel: bool) -> Iterator[Stat
 
 def _home(in_kernel: bool) -> tuple[str, str]:
     """Give the state space and the name under which a function finds the added parameter."""
-    return ("param", _PIECE) if in_kernel else ("shared", _COPY)
+    return ("param", _BOX) if in_kernel else ("shared", _COPY)
 
 
 def _compute(target: str, register: str, axis: str, in_kernel: bool) -> str:

@@ -132,5 +132,5 @@ class Reads:
         return at_start and is_triple(self._module, type_id)
 
 
-def _refusal(place: Place, deed: str) -> UntranslatableError:
-    return UntranslatableError(f"it uses the built-in {place.built_in.name} and {deed}")
+def _refusal(place: Place, misuse: str) -> UntranslatableError:
+    return UntranslatableError(f"it uses the built-in {place.built_in.name} and {misuse}")

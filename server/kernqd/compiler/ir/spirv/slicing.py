@@ -2,14 +2,14 @@
 
 Each kernel becomes an ordinary function behind a new entry point, which works like this:
 
-    kernel void name(..., ulong16 piece, global uchar *marks) {
+    kernel void name(..., ulong16 box, global uchar *marks) {
         if (work_group_any(marks[STOP]) && group != 0) { leave marks; return; }  // if stoppable
         if (beyond the global size) return;       // only where groups play no part
-        original(..., piece);
+        original(..., box);
     }
 
-The first group of a piece always runs, so even the shortest budget makes progress. Functions that
-read an id or a size of the launch get `piece` from their callers, and correct what they read.
+The first group of a slice always runs, so even the shortest budget makes progress. Functions that
+read an id or a size of the launch get `box` from their callers, and correct what they read.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ class _Slicer:
         self._traits = Traits(module)
         self._reads = Reads(module, {*_SHIFTED, *_REPLACED, *_DERIVED})
         readers = [k for k, f in module.functions.items() if any(map(self._reads.loaded_by, f))]
-        self._given_piece = flow.reach(flow.reverse(graph.call_graph(module)), readers)
+        self._given_box = flow.reach(flow.reverse(graph.call_graph(module)), readers)
         self._refuse_hidden_readers()
 
         self._annotations: dict[int, list[Instruction]] = defaultdict(list)
@@ -77,7 +77,7 @@ class _Slicer:
         self._builder = builder = Builder(replace(module, preamble=self._surviving_preamble()))
         builder.add(Op.CAPABILITY, Capability.VECTOR16)
         builder.add(Op.CAPABILITY, Capability.GROUPS)
-        self._piece_type = builder.type(Op.TYPE_VECTOR, builder.integer_type(64), LANES)
+        self._box_type = builder.type(Op.TYPE_VECTOR, builder.integer_type(64), LANES)
         self._marks_type = builder.type(
             Op.TYPE_POINTER, Storage.CROSS_WORKGROUP, builder.integer_type(8)
         )
@@ -103,7 +103,7 @@ class _Slicer:
                 raise UntranslatableError("it contains inline assembly")
             if instruction.result:
                 called = instruction.op == Op.FUNCTION_CALL
-                if not self._given_piece.isdisjoint(module.references(instruction)[called:]):
+                if not self._given_box.isdisjoint(module.references(instruction)[called:]):
                     raise UntranslatableError("it takes the address of a function that reads ids")
 
     def _surviving_preamble(self) -> list[Instruction]:
@@ -132,24 +132,24 @@ class _Slicer:
         if header.result in self._kernels:
             control = control & ~Control.DONT_INLINE | Control.INLINE
         parameters = list(function.parameters)
-        piece = 0
-        if header.result in self._given_piece:
-            parameters.append(self._parameter(self._piece_type))
-            piece = parameters[-1].result
+        box = 0
+        if header.result in self._given_box:
+            parameters.append(self._parameter(self._box_type))
+            box = parameters[-1].result
 
         code, ids = Code(self._builder), self._ids_in(function)
         for instruction in function.body:
             op, operands, type_id, result = instruction
             if place := self._reads.loaded_by(instruction):
-                code.body.append(self._read(code, piece, place, instruction))
+                code.body.append(self._read(code, box, place, instruction))
             elif op == Op.U_CONVERT and operands[0] in ids and not self._saturates(result):
                 # Narrowed before the sum, a vectoriser still sees that the ids are consecutive.
                 built_in, lane = ids[operands[0]]
-                terms = code.built_in(built_in)[lane], _field(code, piece, _SHIFTED[built_in])[lane]
+                terms = code.built_in(built_in)[lane], _field(code, box, _SHIFTED[built_in])[lane]
                 narrowed = tuple(code.value(op, type_id, term) for term in terms)
                 code.body.append(instruction._replace(op=Op.I_ADD, operands=narrowed))
-            elif op == Op.FUNCTION_CALL and operands[0] in self._given_piece:
-                code.body.append(instruction._replace(operands=(*operands, piece)))
+            elif op == Op.FUNCTION_CALL and operands[0] in self._given_box:
+                code.body.append(instruction._replace(operands=(*operands, box)))
             elif result not in self._reads.places:
                 code.body.append(instruction)
         return self._function(header.result, header.type, control, parameters, code)
@@ -175,12 +175,12 @@ class _Slicer:
                     ids[result] = ids[operands[1]]
         return ids
 
-    def _read(self, code: Code, piece: int, place: Place, load: Instruction) -> Instruction:
+    def _read(self, code: Code, box: int, place: Place, load: Instruction) -> Instruction:
         """Return what takes the place of a load, having added to `code` all that leads up to it."""
         if place.built_in == BuiltIn.GlobalLinearId:
-            value = code.linear(_position(code, piece), _field(code, piece, Field.GLOBAL_SIZE))
+            value = code.linear(_position(code, box), _field(code, box, Field.GLOBAL_SIZE))
             return load._replace(op=Op.COPY_OBJECT, operands=(value,))
-        lanes = _whole(code, piece, place.built_in)
+        lanes = _whole(code, box, place.built_in)
         if not is_size(self._module, load.type):
             return load._replace(op=Op.COMPOSITE_CONSTRUCT, operands=tuple(lanes))
         if not place.plus_lanes:
@@ -199,13 +199,13 @@ class _Slicer:
         for new, old in zip(own, original.parameters, strict=True):
             for annotation in self._annotations[old.result]:
                 builder.add(annotation.op, new.result, *annotation.operands[1:])
-        piece, block = self._parameter(self._piece_type), self._parameter(self._marks_type)
+        box, block = self._parameter(self._box_type), self._parameter(self._marks_type)
 
         code = Code(builder)
         code.label(builder.new_id())
         if self._stoppable:
             self._return_if_late(code, block.result)
-        arguments = [*own, piece] if entry.function in self._given_piece else own
+        arguments = [*own, box] if entry.function in self._given_box else own
         void = original.header.type
 
         def run() -> None:
@@ -216,7 +216,7 @@ class _Slicer:
         if not self._traits.uses_groups(entry):
             # Under a guard that differs between work-items, vector code is masked throughout and
             # far slower. So groups that lie wholly inside the range get a copy without one.
-            place = piece.result
+            place = box.result
             group = _whole(code, place, BuiltIn.WorkgroupId)
             self._if_below(code, group, _field(code, place, Field.FULL_GROUPS), run)
             item = _position(code, place)
@@ -224,7 +224,7 @@ class _Slicer:
             code.do(Op.RETURN)
         else:
             run()
-        return self._function(wrapper, void, 0, [*own, piece, block], code)
+        return self._function(wrapper, void, 0, [*own, box, block], code)
 
     def _return_if_late(self, code: Code, block: int) -> None:
         builder = self._builder
@@ -275,27 +275,27 @@ class _Slicer:
         return Function(header, parameters, code.body)
 
 
-def _field(code: Code, piece: int, field: Field) -> list[int]:
-    return [code.size(Op.COMPOSITE_EXTRACT, piece, field + lane) for lane in range(3)]
+def _field(code: Code, box: int, field: Field) -> list[int]:
+    return [code.size(Op.COMPOSITE_EXTRACT, box, field + lane) for lane in range(3)]
 
 
-def _whole(code: Code, piece: int, built_in: BuiltIn) -> list[int]:
+def _whole(code: Code, box: int, built_in: BuiltIn) -> list[int]:
     """Compute x, y and z of a built-in as they would be in the whole launch."""
     if built_in in _REPLACED:
-        return _field(code, piece, _REPLACED[built_in])
+        return _field(code, box, _REPLACED[built_in])
     if built_in == BuiltIn.GlobalOffset:
-        return _each(code, Op.I_SUB, _field(code, piece, Field.FIRST_ITEM), _before(code, piece))
-    return _each(code, Op.I_ADD, code.built_in(built_in), _field(code, piece, _SHIFTED[built_in]))
+        return _each(code, Op.I_SUB, _field(code, box, Field.FIRST_ITEM), _before(code, box))
+    return _each(code, Op.I_ADD, code.built_in(built_in), _field(code, box, _SHIFTED[built_in]))
 
 
-def _position(code: Code, piece: int) -> list[int]:
+def _position(code: Code, box: int) -> list[int]:
     """Compute the work-item's place in the range, which is its global id less the offset."""
-    return _each(code, Op.I_ADD, code.built_in(BuiltIn.GlobalInvocationId), _before(code, piece))
+    return _each(code, Op.I_ADD, code.built_in(BuiltIn.GlobalInvocationId), _before(code, box))
 
 
-def _before(code: Code, piece: int) -> list[int]:
-    """Count the work-items that come before the piece, along each axis."""
-    groups = _field(code, piece, Field.FIRST_GROUP)
+def _before(code: Code, box: int) -> list[int]:
+    """Count the work-items that come before the slice, along each axis."""
+    groups = _field(code, box, Field.FIRST_GROUP)
     return _each(code, Op.I_MUL, groups, code.built_in(BuiltIn.WorkgroupSize))
 
 

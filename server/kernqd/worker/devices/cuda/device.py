@@ -124,8 +124,8 @@ def _describe(index: int, driver: str) -> DeviceInfo:
         local_memory=get("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
         # Slicing could count further, but NVVM optimises on the range that ids have in hardware.
         max_groups=triple("MAX_GRID_DIM"),
-        max_piece=triple("MAX_GRID_DIM"),
-        max_piece_items=1 << 62,  # only the grid's dimensions bound a launch
+        max_box=triple("MAX_GRID_DIM"),
+        max_slice_items=1 << 62,  # only the grid's dimensions bound a launch
         fp64=True,
         fp16=True,
         cache_bytes=get("L2_CACHE_SIZE"),

@@ -1,4 +1,4 @@
-"""A kernel with its arguments, and the pieces in which it runs."""
+"""A kernel with its arguments, and the slices in which it runs."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from kernqd.worker.devices.cuda.driver import checked, finish, new_stream
 from kernqd.worker.devices.interface import (
     MAX_STOPPABLE_GROUPS,
     NO_PAUSE,
-    PIECES_IN_FLIGHT,
+    SLICES_IN_FLIGHT,
     Grid,
     Pause,
 )
@@ -45,7 +45,7 @@ class _Arguments:
 
 
 class _Lane:
-    """What one piece in flight needs. With its own stream, a piece fills the last one's tail."""
+    """What one slice in flight needs. With its own stream, a slice fills the last one's tail."""
 
     def __init__(self) -> None:
         self.stream = new_stream()
@@ -72,9 +72,9 @@ class Lanes:
     """A context's lanes. Only the thread that launches uses them."""
 
     def __init__(self) -> None:
-        self._idle = [_Lane() for _ in range(PIECES_IN_FLIGHT)]
+        self._idle = [_Lane() for _ in range(SLICES_IN_FLIGHT)]
         self.in_order = self._idle[-1]
-        """For launches that are queued ahead. No piece is in flight then, so it is no extra one."""
+        """For launches that are queued ahead. No slice is in flight then, so it is no extra one."""
 
     def take(self) -> _Lane:
         """Return the lane of launches that are queued ahead, if it is idle."""
@@ -100,7 +100,7 @@ class Entry:
         checked(cu.cuFuncSetAttribute(self.function, preference, percent), Reason.INVALID_LAUNCH)
 
 
-class CudaPiece:
+class CudaSlice:
     def __init__(self, lanes: Lanes, lane: _Lane, groups: int, due: float | None) -> None:
         """`due` is when it will end unless its groups do, if nothing is queued behind it."""
         self._due = due
@@ -146,12 +146,12 @@ class CudaLaunch:
 
     def start(
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
-    ) -> CudaPiece:
+    ) -> CudaSlice:
         entry, count = self._entry, math.prod(groups)
         if entry.stamp is None or entry.cooperative:
             budget = None
         if budget is not None and count > MAX_STOPPABLE_GROUPS:
-            raise ValueError(f"{count} groups are too many for a piece with a budget")
+            raise ValueError(f"{count} groups are too many for a slice with a budget")
 
         checked(cu.cuCtxSetCurrent(entry.context))
         if self._carveout is not None:
@@ -172,7 +172,7 @@ class CudaLaunch:
             raise
         self._last_lane, alone = lane, pause and pause.has_orders and not pause.follows
         due = time.monotonic() + budget if budget and alone else None
-        return CudaPiece(entry.lanes, lane, count, due)
+        return CudaSlice(entry.lanes, lane, count, due)
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
         if (launch := self._whole) is None:

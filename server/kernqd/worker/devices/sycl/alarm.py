@@ -1,4 +1,4 @@
-"""Stops a piece when its time is up. SYCL kernels have no portable clock to do that themselves."""
+"""Stops a slice when its time is up. SYCL kernels have no portable clock to do that themselves."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ class Alarm:
         with self._changed:
             self._deadlines[marks] = deadline
             # Waking the thread costs as much as a small launch. If it is due to wake sooner
-            # anyway it is left asleep, so a stream of short pieces wakes it once a budget.
+            # anyway it is left asleep, so a stream of short slices wakes it once a budget.
             if deadline < self._wakes:
                 self._wakes = deadline
                 self._changed.notify()

@@ -21,7 +21,7 @@ from kernqd.worker.devices.sycl.calls import Call, Pointer, Value
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
 from kernqd.worker.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
 from kernqd.worker.devices.sycl.repeating import Repeater
-from kernqd.worker.devices.sycl.stream import Piece, Stream
+from kernqd.worker.devices.sycl.stream import RunningSlice, Stream
 
 _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
@@ -150,7 +150,7 @@ class Launch:
 
     def start(
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
-    ) -> Piece:
+    ) -> RunningSlice:
         make = functools.partial(self._call, origin, groups, pause)
         if self._kernel.sliceable:
             return self._stream.start_box(make, math.prod(groups), budget)

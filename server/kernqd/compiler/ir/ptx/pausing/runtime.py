@@ -54,7 +54,7 @@ REFILL = f"ld.param.u32 {FUEL}, {field(Field.FUEL)};"
 
 
 def _number(target: str, place: str, size: str) -> str:
-    """Count a thread within its block, or a block within its piece. It overwrites `_C` and `_D`."""
+    """Count a thread within its block, or a block within its slice. It overwrites `_C` and `_D`."""
     steps = (
         f"mov.u32 {_C}, {size}.{axis}; mov.u32 {_D}, {place}.{axis};"
         f"mad.lo.u32 {target}, {target}, {_C}, {_D};"
@@ -112,7 +112,7 @@ _FIND_FRAME = f"{_find_slot(FRAME)} {_thread(_B)} mad.wide.u32 {FRAME}, {_B}, 4,
 def look(point: int, together: bool) -> str:
     """Pause if it is time to. `claim` comes back here if there is no slot."""
     return f"""
-        ld.param.u64 {_AT}, [{ptx_slice.PIECE} + {ptx_slice.DEADLINE}];
+        ld.param.u64 {_AT}, [{ptx_slice.BOX} + {ptx_slice.DEADLINE}];
         setp.ne.u64 {_P}, {_AT}, 0; @!{_P} bra {K}untimed{point};
         ld.global.nc.u64 {_AT}, [{_AT}]; mov.u64 {_WIDE}, %globaltimer;
         setp.ge.u64 {_P}, {_WIDE}, {_AT};
@@ -210,7 +210,7 @@ MARK = f"""
     atom.global.cas.b32 {_D}, [{_AT}], {pausing.TAKEN}, {pausing.TAKEN - 1};
     setp.eq.or.u32 {_P}, {_D}, {pausing.TAKEN}, {_FIRST};
     {_number(_B, "%ctaid", "%nctaid")}
-    ld.param.u64 {_AT}, [{ptx_slice.PIECE} + {ptx_slice.MARKS}];
+    ld.param.u64 {_AT}, [{ptx_slice.BOX} + {ptx_slice.MARKS}];
     @{_P} st.global.u8 [{_AT} + {marks.ANY}], 1;
     mad.wide.u32 {_AT}, {_B}, 1, {_AT};
     @{_P} st.global.u8 [{_AT} + {marks.FIRST_GROUP}], {marks.PAUSED};

@@ -157,7 +157,7 @@ def fault() -> str:
         st.global.u32 [{TABLE} + {Record.SIZE}], {V}bytes;
         {ids}
         membar.gl;
-        st.global.u32 [{TABLE} + {Record.DEED}], {V}kind;
+        st.global.u32 [{TABLE} + {Record.KIND}], {V}kind;
         exit;
     """
 

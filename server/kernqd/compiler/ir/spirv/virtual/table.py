@@ -196,5 +196,5 @@ class Table:
                 for place, value in enumerate((address, size, *self._work_item)):
                     code.do(Op.STORE, code.field(self.pointer, Record.ADDRESS + 8 * place), value)
                 code.do(Op.MEMORY_BARRIER, device, builder.integer(32, Semantics.ALL_MEMORY))
-                code.do(Op.STORE, code.field(self.pointer, Record.DEED), kind)
+                code.do(Op.STORE, code.field(self.pointer, Record.KIND), kind)
         code.do(Op.RETURN)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from kernqd.worker.devices.interface import Grid, LocalMemory
-from tests.support.pieces import ORIGIN, Bench, boxes_of, fetch, grid_of, run_boxes
+from tests.support.slices import ORIGIN, Bench, boxes_of, fetch, grid_of, run_boxes
 
 
 @pytest.fixture(scope="module")
@@ -46,7 +46,7 @@ def ids(sycl):
         (3, (5, 3, 4), (2, 1, 3), (5, 2, 3)),
     ],
 )
-def test_pieces_in_any_order_equal_the_whole_launch(sycl, ids, dimensions, groups, local, box):
+def test_slices_in_any_order_equal_the_whole_launch(sycl, ids, dimensions, groups, local, box):
     size = grid_of(groups, local).global_size
     item = np.indices(size[::-1]).reshape(3, -1)[::-1].T
     columns = np.broadcast_arrays(item, item // local, item % local, size, groups, dimensions)

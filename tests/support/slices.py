@@ -11,7 +11,7 @@ from kernqd.compiler.assemblers import assemble
 from kernqd.compiler.ir import passes_for
 from kernqd.compiler.languages import language_named
 from kernqd.protocol.source import Instance, Source
-from kernqd.worker.devices.interface import PIECES_IN_FLIGHT, Grid, backend_named
+from kernqd.worker.devices.interface import SLICES_IN_FLIGHT, Grid, backend_named
 
 ORIGIN = (0, 0, 0)
 
@@ -88,7 +88,7 @@ def run_boxes(launch, boxes, budget=60.0):
     flying = deque()
     for origin, size in boxes:
         flying.append(launch.start(origin, size, budget))
-        if len(flying) == PIECES_IN_FLIGHT:
+        if len(flying) == SLICES_IN_FLIGHT:
             assert flying.popleft().wait().size == 0
     for piece in flying:
         assert piece.wait().size == 0

@@ -12,7 +12,7 @@ import pytest
 
 from kernq.errors import Error
 from kernqd.worker.devices.interface import LocalMemory
-from tests.support.pieces import ORIGIN, Bench, fetch, grid_of, run_in_boxes
+from tests.support.slices import ORIGIN, Bench, fetch, grid_of, run_in_boxes
 
 
 @pytest.fixture(scope="module")
