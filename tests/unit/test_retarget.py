@@ -141,5 +141,5 @@ def test_slicing_gives_a_translated_kernel_its_global_offset():
         assert re.search(zeroed, plain)
         assert not re.search(zeroed, sliced)
         assert re.search(
-            rf"ld\.param\.u64\s+{name}\s*,\s*\[\s*__kernq_piece\s*\+\s*{at}\s*]", sliced
+            rf"ld\.param\.u64\s+{name}\s*,\s*\[\s*__kernq_box\s*\+\s*{at}\s*]", sliced
         )
