@@ -10,6 +10,9 @@ from tests.support import portable
 from tests.support.daemon import eventually, failure
 from tests.support.long_work import assert_nothing_is_held, files
 
+# Most tests cancel the job that holds the others up.
+pytestmark = pytest.mark.filterwarnings("ignore:It waited for job")
+
 ENDLESS = {"global_size": 1 << 36, "local_size": 64}
 
 
@@ -39,10 +42,6 @@ def hold_up(common, buffer, **options):
     job = common["endure"].submit(buffer.view(np.uint32), **ENDLESS, **options)
     portable.wait_for(job, "started")
     return job
-
-
-def noted(report, words):
-    return any(words in note for note in report.notes)
 
 
 @pytest.mark.parametrize("mishap", ["crash", "SIGKILL"])
@@ -95,7 +94,22 @@ def test_a_restart_does_not_hide_that_an_earlier_job_failed(daemon, gpu, common)
     failed.cancel()
     failure("CANCELLED", failed.result)
     daemon.restart().connect().cancel(slow.id)
-    assert noted(last.result(), f"It waited for job {failed.id}, which failed")
+    with pytest.warns(RuntimeWarning, match=f"It waited for job {failed.id}, which failed"):
+        last.result()
+
+
+def test_a_job_is_told_of_a_write_that_went_with_its_client_before_it_began(daemon, gpu, common):
+    state = gpu.zeros(8, np.int32).keep("state")
+    slow = hold_up(common, state, detach=True)
+    dropped = common["add"].submit(state, 1, global_size=8)
+    last = common["add"].submit(state, 2, global_size=8, detach=True)
+    gpu.close()
+    eventually(lambda: daemon.events("job saved", job=last.id))
+    later = daemon.restart().connect()
+    later.cancel(slow.id)
+    with pytest.warns(RuntimeWarning, match=f"job {dropped.id}, which failed"):
+        later.job(last.id).result()
+    assert (later.buffer("state").read() == 2).all()
 
 
 def test_a_waiting_job_never_follows_pointers_from_before_a_restart(daemon, gpu, common):

@@ -51,7 +51,7 @@ class Use:
         return not self._blocked_on
 
     def end(self, failed_job: str = "") -> None:
-        """Give up its places. `failed_job` names it if it stopped after it had begun to write."""
+        """Give up its places. `failed_job` names it if later uses must know that it failed."""
         timelines, self._timelines = self._timelines, {}
         for timeline, writes in timelines.items():
             del timeline.uses[self]

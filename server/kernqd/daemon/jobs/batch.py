@@ -233,12 +233,15 @@ class Batch:
             memory.give_back(claim)
 
     def let_go(self, failed_job: str = "") -> None:
-        """Let later work at its buffers. Its own arrays stay until `close`."""
+        """Let later work at its buffers. Its own arrays stay until `close`.
+
+        That work is told of a `failed_job`.
+        """
         if not self._let_go:
             self._let_go = True
             if pointed_at and self.began and self.script.follows_pointers:
                 note_indirect_writes(self.worker)
-            self.use.end(failed_job if self.began else "")
+            self.use.end(failed_job)
             for held in self._held:
                 held.let_go()
             self.script.device.let_go(self.tenant)

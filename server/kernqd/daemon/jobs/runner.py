@@ -62,7 +62,7 @@ class Runner:
         self._output: Output | None = None
         self._timer: asyncio.TimerHandle | None = None
         self._turn: tuple[float, float] | None = None  # when it began, and the charge then
-        self._first_turn = False
+        self._first_turn = self._abandoned = False
         self._saving: asyncio.Task[None] | None = None
         job.on_stop = self._on_stop
         if spool:
@@ -133,6 +133,7 @@ class Runner:
         return self._spool.may_go_back(error, isinstance(culprit, Runner) and culprit is not self)
 
     def _on_stop(self, error: Error, abandoned: bool) -> None:
+        self._abandoned |= abandoned
         self._post(machine.Stop(error, abandoned))
 
     def _on_error(self, error: BaseException) -> None:
@@ -275,7 +276,8 @@ class Runner:
             self._spool.abandon()
         while self.batches:
             if isinstance(batch := self.batches.pop(), Batch):
-                batch.let_go(self.job.id)
+                # A job that went with its client failed unseen, even if it had not begun.
+                batch.let_go(self.job.id if batch.began or self._abandoned else "")
                 if batch is not staged:
                     batch.close()
         self.job.end(self._machine.error)
@@ -338,9 +340,8 @@ class Runner:
             launches = (sizes[index] for index in reversed(batch.order) if index in sizes)
             meter.local_size = next(launches, meter.local_size)
         for id in batch.use.damaged_by:
-            meter.note(
-                [f"It waited for job {id}, which failed, and may have left a buffer part-written."]
-            )
+            text = f"It waited for job {id}, which failed, and may have left a buffer part-written."
+            (meter.warn if self._spool else meter.note)([text])
         return meter.report(self.job.device)
 
     def _begin_turn(self, first: bool) -> None:

@@ -35,6 +35,7 @@ class SpooledBuffers:
         self._history, self._resumed = history, folder.manifest is not None
         self.backings: dict[int, Backing] = {}  # by slot
         self.has_turn = False
+        batch.use.damaged_by += folder.manifest.damaged_by if folder.manifest else ()
         self._unsaved: dict[int, Backing] = {}  # those that it has yet to save while it waits
 
     def back(self, kept: KeptBuffers) -> None:
@@ -142,13 +143,19 @@ class SpooledBuffers:
                 if not (backing := self._unsaved[slot]).behind:
                     await backing.save()
                 del self._unsaved[slot]
-            if now_free and folder.manifest:
-                await folder.describe(replace(folder.manifest, follows_client=False))
+            if now_free:
+                await self._amend_manifest()
                 log.info("job saved", job=self._job.id)
         except DiskError as error:
             why = error.message.replace("\n", " ")
             self._job.meter.note([f"The job's buffers were not saved while it waited. {why}"])
             self._unsaved.clear()
+
+    async def _amend_manifest(self) -> None:
+        """No write of a client's is ahead of the job any more. Record which have failed."""
+        if manifest := self._folder.manifest:
+            failed = tuple(dict.fromkeys(self._batch.use.damaged_by))
+            await self._folder.describe(replace(manifest, follows_client=False, damaged_by=failed))
 
     async def _check_earlier_jobs(self) -> None:
         """Learn from the history how those ended that it waited for under an earlier daemon."""
@@ -177,6 +184,8 @@ class SpooledBuffers:
                     await backing.save()
                 if writes and backing.files.data:
                     links[slot] = backing.files.data.path
+            if self._batch.use.damaged_by:
+                await self._amend_manifest()
             await self._folder.begin(links)
         except DiskError as error:
             self.give_up_safety(f"It has no checkpoint of its buffers. {error.message}")

@@ -49,6 +49,7 @@ class Manifest(Struct, frozen=True):
     inputs: dict[int, Part]
     follows_client: bool  # Its buffers awaited writes that end with their client.
     awaits: tuple[str, ...] = ()  # the earlier detached jobs that were to write its buffers
+    damaged_by: tuple[str, ...] = ()  # the jobs that failed while it waited for their writes
 
 
 class Position(Struct, frozen=True):
