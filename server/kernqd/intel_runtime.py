@@ -56,6 +56,17 @@ def register_cpu_driver() -> None:
         os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(filter(None, drivers)))
 
 
+def keep_loops_from_unswitching() -> None:
+    """Stop the CPU's driver from making two loops of one that tests an unchanging condition.
+
+    Where that condition differs between work-items, its vectoriser can then lose the values that
+    the loop carries. A loop that can pause has a second way out, which makes that far likelier.
+    """
+    options = os.environ.get(name := "CL_CONFIG_LLVM_OPTIONS", "")
+    if "-unswitch-threshold" not in options:
+        os.environ[name] = f"{options} -unswitch-threshold=0".strip()
+
+
 def keep_threads_from_spinning() -> None:
     """Have the CPU device's threads sleep when a launch ends. Call it before the device is used.
 

@@ -23,7 +23,7 @@ from tests.support.slices import ORIGIN, Bench, fetch, grid_of
 _FIRST, _, _STOP = os.environ.get("SEEDS", "0-24").partition("-")
 SEEDS = range(int(_FIRST), int(_STOP))
 # The CPU's driver is slow to build, so CI gives it the first few, and some that it is apt to spoil.
-CPU_SEEDS = SEEDS if "SEEDS" in os.environ else [*SEEDS[:10], 28, 33, 111, 136, 160]
+CPU_SEEDS = SEEDS if "SEEDS" in os.environ else [*SEEDS[:10], 28, 33, 111, 204, 299, 416]
 
 
 @pytest.fixture(scope="module")
@@ -96,15 +96,8 @@ def test_opencl_c_on_a_gpu(retargeted, seed):
 
 
 def test_sub_groups_do_not_pause_on_the_cpu(cpu):
-    """The driver would give 0 for `f` where the condition is false."""
-    made = cpu.translate("""kernel void k(global uint *out, global uint *tally, int n) {
-        uint x = get_global_id(0);
-        float f = 1;
-        for (uint i = 0; i < n; i++) {
-            if (x % 3 == 0) f = f * 0.5f + x; else atomic_add(tally + i % 8, x);
-            atomic_add(tally, x);
-        }
-        out[x] = f + get_sub_group_size();
+    made = cpu.translate("""kernel void k(global uint *out, int n) {
+        for (int i = 0; i < n; i++) out[get_global_id(0)] += sub_group_reduce_add(i);
     }""")
     assert "it uses sub-groups" in Pausable(cpu, made).why_no_pause
 

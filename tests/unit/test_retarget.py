@@ -140,6 +140,4 @@ def test_slicing_gives_a_translated_kernel_its_global_offset():
         zeroed, at = rf"mov\.u64\s+{name}\s*,\s*0", ptx_slice.GLOBAL_OFFSET + 8 * axis
         assert re.search(zeroed, plain)
         assert not re.search(zeroed, sliced)
-        assert re.search(
-            rf"ld\.param\.u64\s+{name}\s*,\s*\[\s*__kernq_box\s*\+\s*{at}\s*]", sliced
-        )
+        assert re.search(rf"ld\.param\.u64\s+{name}\s*,\s*\[\s*__kernq_box\s*\+\s*{at}\s*]", sliced)

@@ -124,7 +124,7 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
 
 
 def why_unsafe_to_pause(device: DeviceInfo, code: bytes) -> str:
-    """Intel's CPU driver has been seen to lose values that such a kernel carries round a loop."""
+    """Where it cannot vectorise, Intel's CPU driver imitates sub-groups, and mixes up phis."""
     if not device.is_gpu and spirv.demands_of(code).uses_sub_groups:
         return "it uses sub-groups, and the CPU's driver might then compute wrongly"
     return ""
