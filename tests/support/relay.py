@@ -2,6 +2,7 @@
 
 import contextlib
 import socket
+import struct
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,8 @@ class Relay:
         sockets, self._sockets, self.deaf = self._sockets, [], False
         for end in sockets:
             with contextlib.suppress(OSError):
+                # Closing then resets it, or a peer with a full window would wait for a minute.
+                end.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
                 end.shutdown(socket.SHUT_RDWR)
 
     def freeze(self):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import os
 import socket
 import stat
@@ -75,7 +76,8 @@ class Server:
 
     async def stop(self, grace: float) -> None:
         await self._health.enter_graceful_shutdown()
-        await self._server.stop(grace)
+        # gRPC waits for a write to a peer that has half closed and reads no more.
+        await asyncio.wait([asyncio.ensure_future(self._server.stop(grace))], timeout=grace + 5)
 
     def _listen(self, address: str) -> str:
         """Listen, and return the address with the port that was given out."""
