@@ -47,7 +47,6 @@ def measure(bench):
         sycl=(1 << 30, 6, 2), cuda=(1 << 30, 6, 1), quick=(1 << 24, 1, 1)
     )
     default, shares, with_some, with_none = Settings().checkpoint_seconds, [], [], []
-    taken = plain_seconds = 0
     with bench.daemon() as daemon:
         ada, bo = ((bench.backend, daemon.tcp, daemon.user("add", name)) for name in ("ada", "bo"))
         with Remote(Detacher, *ada) as long, Remote(User, *bo) as small:
@@ -69,23 +68,8 @@ def measure(bench):
                 slowed, _ = run(device_seconds / (_CHECKPOINTS + 0.5), with_some)
                 count = len(daemon.events("checkpoint")) - before
                 require(count, "number of checkpoints")
-                taken, plain_seconds = taken + count, plain_seconds + plain
                 shares.append(100 * (slowed - plain) / count / default)
     work = f"Checkpoints of {show_size(size)}, as a share of the default {default:g} s"
     bench.record(work, "%", shares, compare="alone", at_most=2)
     work = "A small job beside frequent checkpoints, p99"
-    bench.record(work, "ms", with_some, "beside none", with_none, 99, compare="excess")
-    # The same checkpoints at the default interval: the time between them has the other samples.
-    span = round(taken * default * len(with_none) / plain_seconds)
-    spaced = [*with_some, *np.resize(with_none, span - len(with_some))]
-    work = "A small job beside checkpoints at the default interval, p99"
-    bench.record(
-        work,
-        "ms",
-        spaced,
-        "beside none",
-        np.resize(with_none, span),
-        99,
-        compare="excess",
-        at_most=5,
-    )
+    bench.record(work, "ms", with_some, "beside none", with_none, 99, compare="excess", at_most=5)
