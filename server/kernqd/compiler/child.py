@@ -113,7 +113,7 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
     frames = {symbol: each for symbol, each in verdicts.items() if isinstance(each, Frame)}
     reasons = {symbol: each for symbol, each in verdicts.items() if isinstance(each, str) and each}
     why = why_unsafe_to_pause(device, code) if frames else ""
-    if frames and not why and (image := attempt(pausable)):
+    if frames and not why and request.may_pause and (image := attempt(pausable)):
         return Built(image, "", frames, reasons, passes.has_state(code))
     why = why or "it does not build with the instructions that pausing adds"
     reasons |= dict.fromkeys(frames, why)

@@ -27,6 +27,7 @@ class Build(Message, frozen=True):
     device: DeviceInfo
     virtual: bool
     options: tuple[str, ...] = ()  # the translation's `build_options`
+    may_pause: bool = True  # False once the driver has crashed on such a build
 
 
 Request = Probe | Translate | Build

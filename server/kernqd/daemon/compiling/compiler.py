@@ -116,7 +116,7 @@ class Compiler:
         flight = self._flights.get(name)
         joined = flight is not None
         if flight is None:
-            task = asyncio.create_task(self._obtain(user, key, request, kind, subject))
+            task = asyncio.create_task(self._obtain_somehow(user, key, request, kind, subject))
             flight = self._flights[name] = _Flight(task)
         flight.waiters += 1
         try:
@@ -127,6 +127,19 @@ class Compiler:
             if not flight.waiters:
                 flight.task.cancel()
                 del self._flights[name]
+
+    async def _obtain_somehow(
+        self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
+    ) -> tuple[Product, bool]:
+        """A driver may crash on the code that pausing adds, and yet build the kernel without it."""
+        try:
+            return await self._obtain(user, key, request, kind, subject)
+        except Error as error:
+            crashed = error.reason is Reason.COMPILER_CRASHED
+            if not isinstance(request, Build) or not crashed or "SIGKILL" in error.message:
+                raise
+            request = structs.replace(request, may_pause=False)
+        return await self._obtain(user, key, request, kind, subject)
 
     async def _obtain(
         self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
