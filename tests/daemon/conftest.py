@@ -55,6 +55,13 @@ def new_daemon(launcher):
         yield lambda *args, **settings: stack.enter_context(launcher(*args, **settings))
 
 
+@pytest.fixture(scope="module")
+def own(launcher, backend):
+    """A daemon for one module, whose tests may restart it."""
+    with launcher(backend) as daemon:
+        yield daemon.start()
+
+
 @pytest.fixture(scope="session")
 def _common_daemon(launcher, backend):
     with launcher(backend) as daemon:

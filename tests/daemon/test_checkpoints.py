@@ -44,13 +44,6 @@ GRIND = """KERNEL grind(GLOBAL volatile uint *state, uint turns, uint rounds) {
 }"""
 
 
-@pytest.fixture(scope="module")
-def own(launcher, backend):
-    """A daemon that these tests may restart."""
-    with launcher(backend) as daemon:
-        yield daemon.start()
-
-
 @pytest.fixture
 def daemon(own):
     own.reload(checkpoint_seconds=300, result_space="16GiB")

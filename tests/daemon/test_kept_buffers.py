@@ -23,13 +23,6 @@ from tests.support.long_work import (
 pytestmark = pytest.mark.filterwarnings("error::kernq.errors.DoubtfulResultWarning")
 
 
-@pytest.fixture(scope="module")
-def own(launcher, backend):
-    """A daemon that these tests may restart."""
-    with launcher(backend) as daemon:
-        yield daemon.start()
-
-
 @pytest.fixture
 def daemon(own):
     own.reload(result_space="16GiB")

@@ -16,13 +16,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:It waited for job")
 ENDLESS = {"global_size": 1 << 36, "local_size": 64}
 
 
-@pytest.fixture(scope="module")
-def own(launcher, backend):
-    """A daemon that these tests may restart."""
-    with launcher(backend) as daemon:
-        yield daemon.start()
-
-
 @pytest.fixture
 def daemon(own):
     yield own

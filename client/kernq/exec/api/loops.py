@@ -82,7 +82,9 @@ class Loops:
 
     def _launch(self, arguments: Arguments, copies: bytes) -> bool:
         call = (arguments[:7], copies)
-        if not (self._last and self._last[0] == call) and not self._prepare(arguments, copies):
+        if not (self._last and self._last[0] == call) and not self._prepare(
+            call, arguments, copies
+        ):
             return False
         assert self._last
         _, kernel, launch = self._last
@@ -91,9 +93,8 @@ class Loops:
             self._handles.add(handle)
         return True
 
-    def _prepare(self, arguments: Arguments, copies: bytes) -> bool:
+    def _prepare(self, call: object, arguments: Arguments, copies: bytes) -> bool:
         """Find the launch that a call asks for, and open a row for it."""
-        call = (arguments[:7], copies)
         queue: Queue | None = self._objects.get(arguments[0])
         kernel: Kernel | None = self._objects.get(arguments[1])
         if queue is None or kernel is None or queue.profiles:

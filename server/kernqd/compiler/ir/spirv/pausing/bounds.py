@@ -20,19 +20,22 @@ from kernqd.protocol.pausing import MAX_FUEL
 _PLENTY = MAX_FUEL + 1  # Figures are capped at this, so that no product of two overflows.
 _WIDENING = (Op.S_CONVERT, Op.U_CONVERT)
 
-# In this order, each is two places from its mirror image, and four from its opposite.
-_STRICT = (Op.U_GREATER_THAN, Op.S_GREATER_THAN, Op.U_LESS_THAN, Op.S_LESS_THAN)
-_LOOSE = (
-    Op.U_LESS_THAN_EQUAL,
-    Op.S_LESS_THAN_EQUAL,
-    Op.U_GREATER_THAN_EQUAL,
-    Op.S_GREATER_THAN_EQUAL,
-)
-_ORDERS: tuple[int, ...] = (*_STRICT, *_LOOSE)
-_LESS, _SIGNED = _ORDERS[2:6], _ORDERS[1::2]
-_MIRRORED: dict[int, int] = {op: _ORDERS[n ^ 2] for n, op in enumerate(_ORDERS)}
+_U_LT, _U_LE = Op.U_LESS_THAN, Op.U_LESS_THAN_EQUAL
+_U_GT, _U_GE = Op.U_GREATER_THAN, Op.U_GREATER_THAN_EQUAL
+_S_LT, _S_LE = Op.S_LESS_THAN, Op.S_LESS_THAN_EQUAL
+_S_GT, _S_GE = Op.S_GREATER_THAN, Op.S_GREATER_THAN_EQUAL
+_STRICT = (_U_LT, _U_GT, _S_LT, _S_GT)
+_LESS = (_U_LT, _U_LE, _S_LT, _S_LE)
+_SIGNED = (_S_LT, _S_LE, _S_GT, _S_GE)
+
+
+def _both_ways(*pairs: tuple[int, int]) -> dict[int, int]:
+    return dict(pairs) | {second: first for first, second in pairs}
+
+
+_MIRRORED = _both_ways((_U_LT, _U_GT), (_U_LE, _U_GE), (_S_LT, _S_GT), (_S_LE, _S_GE))
 _MIRRORED[Op.I_NOT_EQUAL] = Op.I_NOT_EQUAL
-_NEGATED: dict[int, int] = {op: _ORDERS[n ^ 4] for n, op in enumerate(_ORDERS)}
+_NEGATED = _both_ways((_U_LT, _U_GE), (_U_LE, _U_GT), (_S_LT, _S_GE), (_S_LE, _S_GT))
 _NEGATED[Op.I_EQUAL] = Op.I_NOT_EQUAL
 
 
