@@ -29,6 +29,7 @@ def start_job(
     quiet: bool = True,
     detach: bool = False,
     dry_run: bool = False,
+    wants_credit: bool = False,
 ) -> Job:
     batch = Batch(session)
     if not isinstance(steps, Iterable):
@@ -52,8 +53,12 @@ def start_job(
     sent = batch.finish(request)
     follower = JobFollower(session.link, id := request.id, sent)
     try:
-        session.link.follow(id, follower, message, batch.client_id, sent.delivery.chunks)
+        if wants_credit and not (batch.resources or sent.delivery.bytes_to_upload):
+            request.on_credit = follower.ask_credit(request.script)
+        chunks = sent.delivery.chunks
+        session.link.follow(id, follower, message, batch.client_id, chunks, follower.on_credit)
     except Error:
+        session.link.credit.repay(id)
         sent.delivery.close(quiet=True)
         raise
     except BaseException:
@@ -67,8 +72,9 @@ def start_job(
 def submit_job(
     session: Session, steps: Iterable[Step], time_limit: float | None, detach: bool
 ) -> Job:
-    job = start_job(session, steps, time_limit, quiet=False, detach=bool(detach))
-    job._await_acceptance()
+    job = start_job(session, steps, time_limit, quiet=False, detach=bool(detach), wants_credit=not detach)
+    if not job._follower.on_credit:
+        job._await_acceptance()
     if detach:
         job._follower.warn()
     return job

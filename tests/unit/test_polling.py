@@ -11,7 +11,7 @@ from kernqd.daemon.operations.loop import new_loop
 
 @pytest.fixture(autouse=True)
 def spare_cores(monkeypatch):
-    monkeypatch.setattr(polling, "HAS_SPARE_CORES", True)
+    monkeypatch.setattr(polling, "CORES", 8)
 
 
 def looks_of(poller, monkeypatch, waits):
@@ -40,7 +40,8 @@ def test_it_polls_only_after_a_short_wait_and_never_for_long(monkeypatch):
     waits = [short, short, long, long, short, short]
     assert looks_of(polling.Poller(), monkeypatch, waits) == [0, 2, 5, 0, 0, 2]
     assert not any(looks_of(polling.Poller(wanted=False), monkeypatch, waits))
-    monkeypatch.setattr(polling, "HAS_SPARE_CORES", False)
+    monkeypatch.setattr(polling, "CORES", 2)
+    assert looks_of(polling.Poller(cores=2), monkeypatch, waits) == [0, 2, 5, 0, 0, 2]
     assert not any(looks_of(polling.Poller(), monkeypatch, waits))
 
 

@@ -56,13 +56,13 @@ class JobFollower:
         self.watched = False
         """The caller reads the events, and so needs no other word of a warning."""
         self.outcome: Report | Error | None = None
-        self.accepted = self.uploading = self.uploaded = False
+        self.on_credit = self.accepted = self.uploading = self.uploaded = False
         self.batches = deque([first])
         self.sent, self.done = 1, 0
         """How many batches have been sent, and how many of those are complete."""
         self.so_far: job_pb2.Report | None = None
         """The daemon's report on those that are."""
-        self._link = link
+        self._link, self._script = link, b""
         self._waiters: dict[threading.Lock, Callable[[], object]] = {}
         self._doubts: dict[str, bool] = {}  # each with whether the caller has been warned
         self._printed: list[str] = []
@@ -71,6 +71,12 @@ class JobFollower:
         self._moved: list[int] = []
         self._cancelled = self._last_seen = False
         self._futures: list[Future[None]] = []
+
+    def ask_credit(self, script: bytes) -> bool:
+        """Tell whether the job, which must use no buffer, may be sent with no wait for a reply."""
+        self._script = script
+        self.on_credit = self._link.credit.take(self.id, script, self._await_acceptance)
+        return self.on_credit
 
     def extend(self, batch: SentBatch, message: ClientMessage) -> None:
         """Send a queue's next batch, unless the queue has ended."""
@@ -179,7 +185,7 @@ class JobFollower:
                     self._link.on_warning(event.warning.text)
             case "queued" if not self.accepted:
                 self._doubt(filter(None, [event.queued.warning]))
-                self.accepted = True
+                self._on_accepted(event.queued.credit)
                 self._add(Event("queued", text=event.queued.device))
             case "waiting":
                 self._add(Event("waiting", self._fraction, event.waiting.why))
@@ -216,6 +222,15 @@ class JobFollower:
         if same_client or self.outlasts_client:
             return [*unheard, Missed(math.inf, last)]
         return None
+
+    def _await_acceptance(self) -> None:
+        self.wait_until(lambda: self.accepted or self.outcome is not None)
+
+    def _on_accepted(self, credit: int) -> None:
+        self.accepted = True
+        if self._script:
+            self._link.credit.grant(credit, self._script)
+            self._link.credit.repay(self.id)
 
     def _on_last(self, event: job_pb2.JobEvent) -> None:
         self._last_seen = True

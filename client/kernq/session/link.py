@@ -18,6 +18,7 @@ import grpc
 from kernq.errors import Error, Reason
 from kernq.session.channel import Channel, refusal
 from kernq.session.config import Target
+from kernq.session.credit import Credit
 from kernq.session.pulse import Pulse
 from kernq.session.stream import BrokenError, Stream, open_stream
 from kernq.v1 import job_pb2
@@ -94,7 +95,7 @@ class Link:
         self.on_warning: Callable[[str], None] = _log_warning
         """It is told the warnings of jobs whose events nobody reads."""
         self.poller = Poller()
-        self.pulse = Pulse()
+        self.pulse, self.credit = Pulse(), Credit()
         self._followers: dict[str, Follower] = {}
         self._lock = threading.Lock()
         self._opening = threading.Lock()
@@ -139,17 +140,19 @@ class Link:
         message: ClientMessage,
         client_id: str,
         chunks: Sequence[bytes] = (),
+        may_join: bool = False,
     ) -> Follower:
         """Send the message that begins a job's events, or return who has them already."""
         with self._lock:
             if client_id != self.client_id:
                 raise self.loss()
             if (known := self._followers.setdefault(id, follower)) is follower:
-                self._put(message, chunks)
+                self._put(message, chunks, may_join)
             return known
 
     def unfollow(self, id: str) -> None:
         self._followers.pop(id, None)
+        self.credit.repay(id)
         self.discard("release", id)
 
     def send(self, message: ClientMessage, chunks: Sequence[bytes] = ()) -> None:
@@ -217,7 +220,7 @@ class Link:
         self.channel.close()
         _open_links.discard(self)
 
-    def _put(self, message: ClientMessage, chunks: Sequence[bytes] = ()) -> None:
+    def _put(self, message: ClientMessage, chunks: Sequence[bytes] = (), may_join: bool = False) -> None:
         try:
             for chunk in chunks:
                 self._stream.send(chunk)
@@ -228,7 +231,7 @@ class Link:
             field, id = discarded = self._discarded.popleft()
             getattr(message, field).append(id)
             self._recently_discarded.append(discarded)
-        self._stream.send(message.SerializeToString())
+        self._stream.send(message.SerializeToString(), may_join)
 
     def _tidy(self) -> None:
         while not self.closed:

@@ -56,6 +56,7 @@ class Session:
 
     def call(self, method: str, request: Any, client_id: str = "") -> Any:
         channel = self.link.channel
+        self.link.credit.settle()
         return self.link.call(
             client_id or self.link.ensure_open(),
             lambda: getattr(channel.stub, method)(request, metadata=channel.metadata),

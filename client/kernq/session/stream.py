@@ -14,6 +14,8 @@ from kernq.errors import Error
 from kernq.session.channel import Channel, refusal
 from kernq.wire.protocol import FRAME
 
+_JOINED_BYTES = 128 << 10
+
 
 class BrokenError(Exception):
     """The stream has ended. `verdict` is what the daemon said, if it said anything."""
@@ -23,8 +25,11 @@ class BrokenError(Exception):
 
 
 class Stream(Protocol):
-    def send(self, message: bytes) -> None:
-        """A message that cannot be sent is lost, and `receive` then raises."""
+    def send(self, message: bytes, may_join: bool = False) -> None:
+        """A message that cannot be sent is lost, and `receive` then raises.
+
+        Those in a row that `may_join` can go as one, whose lists are then each in their order.
+        """
 
     def receive(self) -> bytes:
         """Wait for the next message, or raise `BrokenError`."""
@@ -41,11 +46,11 @@ def open_stream(channel: Channel, side_socket: bool) -> Stream:
 
 class _GrpcStream:
     def __init__(self, channel: Channel) -> None:
-        self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
-        self._call: Any = channel.connect(_until_none(self._outbox), metadata=channel.metadata)
+        self._outbox: SimpleQueue[tuple[bytes, bool] | None] = SimpleQueue()
+        self._call: Any = channel.connect(_joined(self._outbox), metadata=channel.metadata)
 
-    def send(self, message: bytes) -> None:
-        self._outbox.put(message)
+    def send(self, message: bytes, may_join: bool = False) -> None:
+        self._outbox.put((message, may_join))
 
     def receive(self) -> bytes:
         try:
@@ -64,7 +69,7 @@ class _SocketStream:
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self._file = connected, connected.makefile("rb", 1 << 16)
 
-    def send(self, message: bytes) -> None:
+    def send(self, message: bytes, may_join: bool = False) -> None:
         try:
             self._socket.sendall(FRAME.pack(len(message)) + message)
         except OSError:
@@ -91,6 +96,15 @@ class _SocketStream:
         self._socket.close()
 
 
-def _until_none(outbox: SimpleQueue[bytes | None]) -> Iterator[bytes]:
-    while (message := outbox.get()) is not None:
-        yield message
+def _joined(outbox: SimpleQueue[tuple[bytes, bool] | None]) -> Iterator[bytes]:
+    """A message costs gRPC more than a small job costs kernq, so join those that are waiting."""
+    row = b""
+    while item := outbox.get():
+        message, may_join = item
+        if may_join:
+            row += message
+        if row and (not may_join or outbox.empty() or len(row) > _JOINED_BYTES):
+            yield row
+            row = b""
+        if not may_join:
+            yield message

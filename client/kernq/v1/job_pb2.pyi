@@ -42,6 +42,7 @@ class JobRequest(google.protobuf.message.Message):
     SPENT_FIELD_NUMBER: builtins.int
     CHUNKED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
+    ON_CREDIT_FIELD_NUMBER: builtins.int
     id: builtins.str
     """Chosen by the client, and unique among the user's jobs. Sending a job again does not run it
     again, as long as it has not been released.
@@ -83,6 +84,10 @@ class JobRequest(google.protobuf.message.Message):
     """
     label: builtins.str
     """What lists of jobs show in place of the first kernel's name."""
+    on_credit: builtins.bool
+    """The client does not wait for `Queued`, because an earlier one gave it credit. Its events may
+    then come a few milliseconds late, together with those of other jobs.
+    """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Step]: ...
     @property
@@ -118,9 +123,10 @@ class JobRequest(google.protobuf.message.Message):
         spent: builtins.float = ...,
         chunked: builtins.bool = ...,
         label: builtins.str = ...,
+        on_credit: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "batch", b"batch", "chunked", b"chunked", "data", b"data", "detach", b"detach", "dry_run", b"dry_run", "heard", b"heard", "id", b"id", "label", b"label", "more", b"more", "order", b"order", "quiet", b"quiet", "scalars", b"scalars", "script", b"script", "spent", b"spent", "steps", b"steps", "time_limit", b"time_limit", "window", b"window"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "batch", b"batch", "chunked", b"chunked", "data", b"data", "detach", b"detach", "dry_run", b"dry_run", "heard", b"heard", "id", b"id", "label", b"label", "more", b"more", "on_credit", b"on_credit", "order", b"order", "quiet", b"quiet", "scalars", b"scalars", "script", b"script", "spent", b"spent", "steps", b"steps", "time_limit", b"time_limit", "window", b"window"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_time_limit", b"_time_limit"]) -> typing.Literal["time_limit"] | None: ...
 
 Global___JobRequest: typing_extensions.TypeAlias = JobRequest
@@ -554,16 +560,20 @@ class JobEvent(google.protobuf.message.Message):
 
         DEVICE_FIELD_NUMBER: builtins.int
         WARNING_FIELD_NUMBER: builtins.int
+        CREDIT_FIELD_NUMBER: builtins.int
         device: builtins.str
         warning: builtins.str
         """One of the report's warnings, for a client that will not stay to read that."""
+        credit: builtins.int
+        """So many jobs that are sent after this one, `on_credit`, will not be refused for a full queue."""
         def __init__(
             self,
             *,
             device: builtins.str = ...,
             warning: builtins.str = ...,
+            credit: builtins.int = ...,
         ) -> None: ...
-        def ClearField(self, field_name: typing.Literal["device", b"device", "warning", b"warning"]) -> None: ...
+        def ClearField(self, field_name: typing.Literal["credit", b"credit", "device", b"device", "warning", b"warning"]) -> None: ...
 
     @typing.final
     class Waiting(google.protobuf.message.Message):

@@ -30,6 +30,7 @@ _ANONYMOUS = "anonymous"
 _LOCAL_PREFIX = "local."
 _LOCAL_KEY = re.compile(r"uid-(\d+)(-local)?")
 _RETRY_SECONDS = 1.0
+_LEAST_CREDIT, _MOST_CREDIT = 4, 16
 
 log = structlog.get_logger()
 
@@ -57,9 +58,16 @@ class User:
         finally:
             self.held_bytes -= size
 
-    def count_request(self) -> None:
+    def credit(self) -> int:
+        """Count the places that one client can be promised: its part of half of those left."""
+        left = min(self.quotas.max_queued_jobs - self.unfinished_jobs, self._requests.tokens)
+        credit = int(left) // (2 * max(1, self.clients))
+        ample = credit >= _LEAST_CREDIT and 2 * self.held_bytes < limits.HELD_BYTES.most
+        return min(credit, _MOST_CREDIT) if ample else 0
+
+    def count_request(self, promised: bool = False) -> None:
         rate = self.quotas.request_rate
-        if not self._requests.take(rate, monotonic()):
+        if not self._requests.take(rate, monotonic()) and not promised:
             raise Error(
                 Reason.QUEUE_FULL,
                 f"You are making more than {rate:g} requests a second, which is all that "

@@ -9,12 +9,12 @@ class TokenBucket:
     """It fills at the given rate, and holds one second's worth."""
 
     def __init__(self) -> None:
-        self._tokens, self._then = math.inf, 0.0
+        self.tokens, self._then = math.inf, 0.0
 
     def take(self, rate: float, now: float) -> bool:
-        self._tokens = min(max(rate, 1.0), self._tokens + (now - self._then) * rate)
+        self.tokens = min(max(rate, 1.0), self.tokens + (now - self._then) * rate)
         self._then = now
-        if self._tokens < 1:
+        if self.tokens < 1:
             return False
-        self._tokens -= 1
+        self.tokens -= 1
         return True

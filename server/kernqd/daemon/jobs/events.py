@@ -12,6 +12,7 @@ from kernqd.daemon.state.results import PREFIX
 class Queued(Struct):
     device: str
     warning: str = ""
+    credit: int = 0
 
 
 class Waiting(Struct):
@@ -138,9 +139,8 @@ class EventLog:
         return [event for _, event in forgotten]
 
     @property
-    def is_urgent(self) -> bool:
-        """Whether the client may be waiting for the latest event."""
-        return bool(self._events) and not isinstance(self._events[-1][1], Started | Progress)
+    def latest(self) -> Event | None:
+        return self._events[-1][1] if self._events else None
 
     def forget_output(self) -> None:
         self._events = [entry for entry in self._events if not isinstance(entry[1], Output)]

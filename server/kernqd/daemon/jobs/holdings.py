@@ -24,6 +24,8 @@ class Holdings:
         self.offered: dict[str, Buffer | StoredArray] = {}
         """Its jobs' arrays, while it is to write or read them."""
         self.transfers = Transfers()
+        self.credit = 0
+        """How many more of its jobs have been promised a place."""
         self._home: SharedDevice | None = None
 
     def program(self, id: str) -> Program:

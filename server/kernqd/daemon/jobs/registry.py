@@ -48,13 +48,16 @@ class Jobs:
         self._runners: dict[Job, Runner] = {}
         self._unlogged: list[Job] = []
 
-    async def submit(self, id: str, admit: Admit, holdings: Holdings) -> Job:
+    async def submit(self, id: str, admit: Admit, holdings: Holdings, on_credit: bool) -> Job:
         """Start a job, or return one that has ended with its refusal. One id runs once."""
         user = holdings.user
         job = Job(id, user, self._on_change)
+        promised = on_credit and holdings.credit > 0
+        holdings.credit -= promised
+        check = self._check_open if promised else self._check_room
         try:
-            user.count_request()
-            self._check_room(user, 0)
+            user.count_request(promised)
+            check(user, 0)
             batch = await admit(0)
         except Error as error:
             return self.unfinished.get((user.key, id)) or self._refuse(job, error)
@@ -64,7 +67,7 @@ class Jobs:
         try:
             if self.results.has(user.key, id):
                 raise invalid(f"The id {id} belongs to a detached job whose results are kept.")
-            self._check_room(user, batch.weight)
+            check(user, batch.weight)
         except Error as error:
             batch.close()
             return self._refuse(job, error)
@@ -96,7 +99,9 @@ class Jobs:
         runner = self._runners[job] = Runner(job, holdings, batch, spool, self._settings)
         self._on_change(job)
         if not spool:
-            job.emit(events.Queued(job.device))
+            credit = 0 if job.quiet else job.user.credit()
+            holdings.credit = max(holdings.credit, credit)
+            job.emit(events.Queued(job.device, credit=credit))
         runner.submit(batch, request.last)
 
     async def extend(self, job: Job, number: int, last: bool, admit: Admit) -> None:

@@ -15,7 +15,7 @@ Events = list[tuple[selectors.SelectorKey, int]]
 class _Selector(selectors.EpollSelector):
     def __init__(self) -> None:
         super().__init__()
-        self._poller = polling.Poller()
+        self._poller = polling.Poller(cores=polling.CORES_FOR_DAEMON)
 
     def select(self, timeout: float | None = None) -> Events:
         select = super().select
@@ -37,4 +37,4 @@ class _Selector(selectors.EpollSelector):
 
 
 def new_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.SelectorEventLoop(_Selector() if polling.HAS_SPARE_CORES else None)
+    return asyncio.SelectorEventLoop(_Selector())

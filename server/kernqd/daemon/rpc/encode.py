@@ -102,6 +102,7 @@ def event(into: job_pb2.JobEvent, happened: events.Event) -> None:
             into.warning.text = happened.text
         case events.Queued():
             into.queued.device, into.queued.warning = happened.device, happened.warning
+            into.queued.credit = happened.credit
         case events.Started():
             into.started.SetInParent()
         case events.Waiting():

@@ -35,6 +35,8 @@ from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.users import Users
 
 _LINGER_SECONDS = 0.005
+_SEVERAL = 3
+_UNAWAITED = (events.Started, events.Progress)
 _LEAST_CHUNK = 1 << 10  # what keeping one costs
 
 
@@ -45,6 +47,7 @@ class ClientStream:
         self._client, self._context, self._jobs, self._users = client, context, jobs, users
         self._news: dict[Job, None] = {}
         self._sent: dict[Job, int] = {}
+        self._on_credit: set[Job] = set()  # those that have not ended
         self._wake = asyncio.Event()
         self._socket = context if isinstance(context, SocketCall) else None
         self._over = self._lingering = self._writer_idle = False
@@ -75,9 +78,8 @@ class ClientStream:
             raise self._why
 
     def notify(self, job: Job) -> None:
-        """A short job's start is told with its end, since a message costs more than the job."""
         self._news[job] = None
-        if job.events.is_urgent:
+        if self._is_urgent(job):
             if (
                 (socket := self._socket)
                 and socket.writable
@@ -91,6 +93,20 @@ class ClientStream:
         elif not self._lingering:
             self._lingering = True
             asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._stop_lingering)
+
+    def _is_urgent(self, job: Job) -> bool:
+        """Tell whether the client may be waiting for the job's latest event.
+
+        A message costs more than a short job. So its start is told with its end, and that with the
+        ends of others, while the client has several more on credit.
+        """
+        latest = job.events.latest
+        if job not in self._on_credit:
+            return latest is not None and not isinstance(latest, _UNAWAITED)
+        if not job.ended:
+            return not isinstance(latest, (events.Queued, *_UNAWAITED))
+        self._on_credit.remove(job)
+        return len(self._on_credit) < _SEVERAL or job.device_seconds > _LINGER_SECONDS / _SEVERAL
 
     def _beat(self, peer: TcpPeer) -> None:
         if self._over:
@@ -109,6 +125,7 @@ class ClientStream:
     def forget(self, job: Job) -> None:
         self._news.pop(job, None)
         self._sent.pop(job, None)
+        self._on_credit.discard(job)
 
     def hang_up(self, why: BaseException | None) -> None:
         self._over, self._why = True, why
@@ -223,7 +240,10 @@ class ClientStream:
             client.follow(past := Job(id, client.user, lambda job: None))
             past.end(Error(Reason.NOT_FOUND, "The queue has ended, or has had no first batch."))
         elif not job:
-            client.follow(await self._jobs.submit(id, admission, client))
+            job = await self._jobs.submit(id, admission, client, message.on_credit)
+            if message.on_credit:
+                self._on_credit.add(job)
+            client.follow(job)
         elif job.owner is client and not job.ended:
             job.heard(min(message.heard, self._sent.get(job, 0)))
             await self._jobs.extend(job, message.batch, not message.more, admission)

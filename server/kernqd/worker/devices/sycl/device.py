@@ -107,7 +107,7 @@ class Kernel:
         self.device = device
         self.handle = handle = program.kernel(signature.symbol)
         self._program = program  # keeps the code alive
-        self.sliceable, self.pausable = sliceable, pausable
+        self.sliceable, self.pausable, self.has_loops = sliceable, pausable, signature.has_loops
         self.limits = KernelLimits(
             max_group=handle.work_group_size,
             # The multiple that the drivers say they prefer is the same whatever the kernel.
@@ -158,8 +158,7 @@ class Launch:
 
     def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
         if self._repeater:
-            self._stream.repeated = self._repeater
-            self._repeater.enqueue(changes)
+            self._repeater.launch(changes)
             return
         if (call := self._whole) is None:
             marks = self._stream.idle_marks
@@ -167,8 +166,8 @@ class Launch:
         call.change(changes)
         self._stream.enqueued.append(call.submit())
         self._count += 1
-        if self._count >= _OFTEN and not (device := self._kernel.device).info.is_gpu:
-            self._repeater = Repeater(device.queue, self._kernel.handle, call.items, call.group)
+        if self._count >= _OFTEN and not (kernel := self._kernel).device.info.is_gpu:
+            self._repeater = Repeater(self._stream, kernel.handle, call, kernel.has_loops)
 
     def _call(self, origin: Triple, groups: Triple, pause: Pause | None, marks: Pointer) -> Call:
         kernel, grid, values = self._kernel, self._grid, self._arguments.copy()

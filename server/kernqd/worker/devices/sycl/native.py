@@ -21,6 +21,8 @@ _IMAGE_HANDLE = "_ZNK4sycl3_V16detail18device_image_plain9getNativeEv"
 _ZE_DEVICE_PROPERTIES, _ZE_INTEGRATED = 3, 1
 _ZE_ANY_ALLOCATION = 0b111  # host, device and shared
 _CL_HOST_UNIFIED_MEMORY = 0x1035
+_CL_QUEUE_CONTEXT, _CL_QUEUE_DEVICE = 0x1090, 0x1091
+_CL_QUEUE_THREAD_LOCAL_EXEC = ctypes.c_uint64(1 << 31)  # of cl_intel_exec_by_local_thread
 
 
 class _DeviceProperties(ctypes.Structure):
@@ -80,10 +82,20 @@ def queue_handle(queue: Any) -> _Handle:
     return _Handle(method(queue.addressof_ref(), ctypes.byref(ctypes.c_int())))
 
 
+def calling_thread_queue(beside: _Handle) -> _Handle:
+    """Make a queue whose commands run at once on the caller's thread. It is null if none can."""
+    context, device, size = _Handle(), _Handle(), ctypes.c_size_t(ctypes.sizeof(_Handle))
+    for name, into in (_CL_QUEUE_CONTEXT, context), (_CL_QUEUE_DEVICE, device):
+        opencl().clGetCommandQueueInfo(beside, name, size, ctypes.byref(into), None)
+    return _Handle(
+        opencl().clCreateCommandQueue(context, device, _CL_QUEUE_THREAD_LOCAL_EXEC, None)
+    )
+
+
 @functools.cache
 def opencl() -> ctypes.CDLL:
     library = ctypes.CDLL("libOpenCL.so.1")
-    library.clCloneKernel.restype = _Handle
+    library.clCloneKernel.restype = library.clCreateCommandQueue.restype = _Handle
     return library
 
 

@@ -1,4 +1,4 @@
-"""Repeats a launch on the CPU device through OpenCL itself, in about half of SYCL's time."""
+"""Repeats a launch on the CPU device through OpenCL itself, in a fraction of SYCL's time."""
 
 from __future__ import annotations
 
@@ -6,44 +6,62 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Sequence
+from time import perf_counter
 from typing import Any
 
 from kernq.errors import Error, Reason
 from kernqd.worker.devices.sycl import native
+from kernqd.worker.devices.sycl.calls import Call
+from kernqd.worker.devices.sycl.stream import Stream
+
+# A launch is brief if it takes no longer than waking the driver's threads, plus a share of the time
+# that the worker has been idle: its caches are cold then, and its user is in no such hurry.
+_WAKE_SECONDS, _IDLE_SHARE, _LONGEST_SECONDS = 15e-6, 0.25, 200e-6
+_TRIES, _RETRY_AFTER = 4, 1024
 
 
 class Repeater:
-    """Holds a copy of a kernel, with the arguments that its latest launch had."""
+    """Holds a copy of a kernel, with the arguments that its latest launch had.
 
-    def __init__(self, queue: Any, kernel: Any, items: list[int], group: list[int]) -> None:
-        """The ranges are in SYCL's order, with the fastest dimension last."""
-        opencl, sizes = native.opencl(), ctypes.c_size_t * len(items)
-        original, stream = native.kernel_handle(kernel), native.queue_handle(queue)
+    A brief launch runs on the calling thread. It then wakes no other, which would spin for ten
+    times as long afterwards, on a core that daemon and client need.
+    """
+
+    def __init__(self, stream: Stream, kernel: Any, call: Call, has_loops: bool) -> None:
+        opencl, sizes = native.opencl(), ctypes.c_size_t * len(call.items)
+        original = native.kernel_handle(kernel)
         copy = ctypes.c_void_p(opencl.clCloneKernel(original, None))
         opencl.clReleaseKernel(original)
-        opencl.clReleaseCommandQueue(stream)  # The device holds it too.
         weakref.finalize(self, opencl.clReleaseKernel, copy).atexit = False
-        shape = (len(items), None, sizes(*items[::-1]), sizes(*group[::-1]))
-        self._set = functools.partial(opencl.clSetKernelArg, copy)
-        self._enqueue = functools.partial(
-            opencl.clEnqueueNDRangeKernel, stream, copy, *shape, 0, None, None
+        shape = (len(call.items), None, sizes(*call.items[::-1]), sizes(*call.group[::-1]))
+        shared, own = stream.native_queues
+        self._enqueue, self._run = (
+            functools.partial(opencl.clEnqueueNDRangeKernel, queue, copy, *shape, 0, None, None)
+            for queue in (shared, own)
         )
-        self._finish = functools.partial(opencl.clFinish, stream)
+        self._set = functools.partial(opencl.clSetKernelArg, copy)
+        self._stream = stream
+        # Groups with loops may take any time, and one thread would run them one after another.
+        self._may_run = bool(own) and (not has_loops or call.items == call.group)
+        self._tries, self._ended = _TRIES, 0.0
 
-    def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def launch(self, changes: Sequence[tuple[int, bytes]]) -> None:
         """Give some arguments that go by value new values, and launch it."""
-        status = 0
+        status, stream = 0, self._stream
         for position, value in changes:
             status = status or self._set(position, len(value), value)
-        if status := status or self._enqueue():
-            raise _failed(status)
-
-    def finish(self) -> None:
-        """Wait for all that is in its queue."""
-        if status := self._finish():
-            raise _failed(status)
-
-
-def _failed(status: int) -> Error:
-    message = f"The driver failed a launch that it had run before (error {status})."
-    return Error(Reason.KERNEL_FAULT, message)
+        if self._may_run and self._tries > 0:
+            if stream.repeated or stream.enqueued:
+                stream.drain()
+            began, before = perf_counter(), self._ended
+            status = status or self._run()
+            self._ended = perf_counter()
+            brief = min(_WAKE_SECONDS + (began - before) * _IDLE_SHARE, _LONGEST_SECONDS)
+            self._tries = _TRIES if self._ended - began < brief else self._tries - 1
+        else:
+            stream.repeated = True
+            status = status or self._enqueue()
+            self._tries = _TRIES if self._tries < -_RETRY_AFTER else self._tries - 1
+        if status:
+            message = f"The driver failed a launch that it had run before (error {status})."
+            raise Error(Reason.KERNEL_FAULT, message)

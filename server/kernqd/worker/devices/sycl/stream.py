@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import ctypes
+import functools
 import time
 from collections import deque
 from collections.abc import Callable
@@ -15,11 +17,11 @@ from kernq.errors import Error, Reason
 from kernqd.protocol.marks import FIRST_GROUP
 from kernqd.worker.devices import marks
 from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, SLICES_IN_FLIGHT
+from kernqd.worker.devices.sycl import native
 from kernqd.worker.devices.sycl.alarm import Alarm
 from kernqd.worker.devices.sycl.calls import Call, Pointer, Reference, finish
 from kernqd.worker.devices.sycl.discovery import runtime
 from kernqd.worker.devices.sycl.memory import address_of
-from kernqd.worker.devices.sycl.repeating import Repeater
 
 
 class _Block(NamedTuple):
@@ -57,13 +59,19 @@ class Stream:
         """For launches that are never stopped."""
         self.enqueued: list[Reference] = []
         """The events for `drain`. Whoever adds one keeps its call alive until then."""
-        self.repeated: Repeater | None = None
-        """The last that has launched since `drain`, for it makes no events."""
+        self.repeated = False
+        """The driver's own queue has launches that `drain` must wait for, and that have no events."""
+        self._queue = queue
+
+    @functools.cached_property
+    def native_queues(self) -> tuple[ctypes.c_void_p, ctypes.c_void_p]:
+        """OpenCL's handle of this queue, and one that runs its commands on the calling thread."""
+        shared = native.queue_handle(self._queue)
+        return shared, native.calling_thread_queue(shared)
 
     def drain(self) -> None:
-        repeated, self.repeated, completed = self.repeated, None, True
-        if repeated:
-            repeated.finish()
+        repeated, self.repeated = self.repeated, False
+        completed = not (repeated and native.opencl().clFinish(self.native_queues[0]))
         while self.enqueued:
             completed &= finish(self.enqueued.pop())
         if not completed:
