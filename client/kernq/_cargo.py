@@ -20,7 +20,6 @@ _MANY_ARRAYS = 8
 _SMALL_BYTES = 1 << 20
 _PACK_BYTES = 1 << 30
 _WORTH_A_WINDOW = 1 << 15
-_WORTH_A_CALL = 3 << 20  # In one of its own, the network and the device work at the same time.
 
 
 def load(
@@ -39,7 +38,7 @@ def load(
     if may_inline:
         if small_bytes >= _WORTH_A_WINDOW:
             window = session.mover.windows.borrow(client_id)
-        room = WINDOW_BYTES if window else _WORTH_A_CALL
+        room = WINDOW_BYTES if window else SCRIPT_INLINE_BYTES
     forms, size = [], 0
     for array in arrays:
         host = array.host

@@ -72,7 +72,9 @@ def start_job(
 def submit_job(
     session: Session, steps: Iterable[Step], time_limit: float | None, detach: bool
 ) -> Job:
-    job = start_job(session, steps, time_limit, quiet=False, detach=bool(detach), wants_credit=not detach)
+    job = start_job(
+        session, steps, time_limit, quiet=False, detach=bool(detach), wants_credit=not detach
+    )
     if not job._follower.on_credit:
         job._await_acceptance()
     if detach:

@@ -23,7 +23,7 @@ from kernq.session.pulse import Pulse
 from kernq.session.stream import BrokenError, Stream, open_stream
 from kernq.v1 import job_pb2
 from kernq.v1.service_pb2 import ClientMessage, DaemonMessage, Hello, Welcome
-from kernq.wire.chunks import is_chunk, unwrap
+from kernq.wire.chunks import ahead_of, split
 from kernq.wire.polling import Poller
 from kernq.wire.protocol import HEARTBEAT_SECONDS, RESUME_SECONDS, REVISION, decode_error
 from kernq.wire.text import harmless
@@ -220,18 +220,19 @@ class Link:
         self.channel.close()
         _open_links.discard(self)
 
-    def _put(self, message: ClientMessage, chunks: Sequence[bytes] = (), may_join: bool = False) -> None:
-        try:
-            for chunk in chunks:
-                self._stream.send(chunk)
-        except BaseException:
-            self._stream.close()  # Those that have gone must not be taken for another job's.
-            raise
+    def _put(
+        self, message: ClientMessage, chunks: Sequence[bytes] = (), may_join: bool = False
+    ) -> None:
         while self._discarded:
             field, id = discarded = self._discarded.popleft()
             getattr(message, field).append(id)
             self._recently_discarded.append(discarded)
-        self._stream.send(message.SerializeToString(), may_join)
+        try:
+            for part in ahead_of(message.SerializeToString(), chunks):
+                self._stream.send(part, may_join and not chunks)
+        except BaseException:
+            self._stream.close()  # Chunks that have gone must not be taken for another job's.
+            raise
 
     def _tidy(self) -> None:
         while not self.closed:
@@ -303,11 +304,12 @@ class Link:
     def _deliver(self, stream: Stream) -> NoReturn:
         chunks: deque[memoryview] = deque()
         while True:
-            received = stream.receive()
+            chunk, received = split(DaemonMessage, stream.receive())
             self.pulse.silent_beats = 0
-            if is_chunk(DaemonMessage, received):
-                chunks.append(unwrap(DaemonMessage, received))
-                continue
+            if chunk is not None:
+                chunks.append(chunk)
+                if not received:
+                    continue
             if not (message := _parsed(received)).events:
                 self.pulse.bulk = message.bulk
             for event in message.events:

@@ -79,8 +79,8 @@ class JobRequest(google.protobuf.message.Message):
     """The part of `time_limit` that the queue has used in earlier jobs."""
     chunked: builtins.bool
     """Each inline array of more than 128 KiB is left empty in `data` and in the results' `arrays`.
-    Its bytes come just ahead, in the order of the arrays, in messages that have only `data`.
-    No such message spans two arrays.
+    Its bytes come just ahead, in the order of the arrays, in messages that start with `data`.
+    No such chunk spans two arrays. The last may be in the message of the request or the event.
     """
     label: builtins.str
     """What lists of jobs show in place of the first kernel's name."""

@@ -42,7 +42,7 @@ class ClientMessage(google.protobuf.message.Message):
     goodbye: builtins.bool
     """Close the client now."""
     data: builtins.bytes
-    """Alone in its message: the next bytes of the next job's large arrays. See `JobRequest.chunked`."""
+    """First in its message: the next bytes of the next job's large arrays. See `JobRequest.chunked`."""
     moving: builtins.bool
     """The client is in a transfer, however slowly that goes, so it has not stalled."""
     @property
@@ -155,7 +155,7 @@ class DaemonMessage(google.protobuf.message.Message):
     DATA_FIELD_NUMBER: builtins.int
     BULK_FIELD_NUMBER: builtins.int
     data: builtins.bytes
-    """Alone in its message: the next bytes of the next event's large arrays."""
+    """First in its message: the next bytes of the next event's large arrays."""
     bulk: builtins.bool
     """Large messages follow, so on a slow link the next heartbeat may be late."""
     @property

@@ -1,4 +1,4 @@
-"""Messages whose only field is a chunk of an array, written and read without protobuf.
+"""Messages whose first field is a chunk of an array, written and read without protobuf.
 
 They are the same on the wire. Protobuf would copy the chunk twice more at each end.
 """
@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kernq.v1.buffer_pb2 import ReadBufferResponse, WriteBufferRequest
@@ -17,6 +17,7 @@ from kernq.wire.protocol import CHUNK_BYTES
 Carrier = type[ReadBufferResponse | WriteBufferRequest | ClientMessage | DaemonMessage]
 
 _LENGTH_DELIMITED = 2
+_LEAST_STEP = 512 << 10  # A message costs about as much as these bytes do.
 
 
 @functools.cache
@@ -29,19 +30,33 @@ def warm_allocator() -> None:
 
 
 def wrap(kind: Carrier, data: Any) -> bytes:
-    """`data` is any flat buffer of bytes. Other fields may be put in front of the result."""
+    """`data` is any flat buffer of bytes. Other fields may be put round the result."""
     return b"".join((_header(kind, len(data)), data))
 
 
 def wrap_all(kind: Carrier, data: Any) -> Iterator[bytes]:
     """Cut one array into a few messages, so that one is sent while the last is taken in."""
-    whole, step = memoryview(data), min(max(len(data) // 4, 256 << 10), CHUNK_BYTES)
+    whole, step = memoryview(data), min(max(len(data) // 4, _LEAST_STEP), CHUNK_BYTES)
     return (wrap(kind, whole[start : start + step]) for start in range(0, len(whole), step))
 
 
-def is_chunk(kind: Carrier, message: bytes) -> bool:
-    """Tell a stream's messages that have only `data` from its others."""
-    return bool(message) and message[0] == kind.DATA_FIELD_NUMBER << 3 | _LENGTH_DELIMITED
+def ahead_of(message: bytes, chunks: Sequence[bytes]) -> Sequence[bytes]:
+    """Return the messages that send these wrapped chunks first. The last chunk shares its own."""
+    return [*chunks[:-1], chunks[-1] + message] if chunks else (message,)
+
+
+def split(kind: Carrier, message: bytes) -> tuple[memoryview | None, bytes]:
+    """Return the chunk that a message starts with, if any, and the rest of the message."""
+    if not message or message[0] != kind.DATA_FIELD_NUMBER << 3 | _LENGTH_DELIMITED:
+        return None, message
+    size = 0
+    for count, byte in enumerate(message[1:6]):
+        size |= (byte & 0x7F) << 7 * count
+        if byte < 0x80:
+            if (stop := count + 2 + size) <= len(message):
+                return memoryview(message)[count + 2 : stop], message[stop:]
+            break
+    return None, message
 
 
 def take_array(chunks: deque[memoryview], size: int) -> list[memoryview]:
@@ -54,11 +69,8 @@ def take_array(chunks: deque[memoryview], size: int) -> list[memoryview]:
 
 
 def unwrap(kind: Carrier, message: bytes) -> memoryview:
-    for skip in range(2, 7):
-        size = len(message) - skip
-        if size >= 0 and message[:skip] == _header(kind, size):
-            return memoryview(message)[skip:]
-    return memoryview(kind.FromString(message).data)
+    chunk, rest = split(kind, message)
+    return memoryview(kind.FromString(message).data) if chunk is None or rest else chunk
 
 
 def _header(kind: Carrier, size: int) -> bytes:

@@ -49,6 +49,10 @@ class Link(Generic[Incoming]):
             self._inbox.extend(self._reader.feed(data))
         return self._inbox.popleft()
 
+    def wait(self, seconds: float) -> bool:
+        """Tell whether a message has begun to come by then."""
+        return bool(self._inbox or self._poll.poll(1000 * seconds))
+
     def receive_now(self) -> Incoming | None:
         """Return a message only if one has begun to come."""
-        return self.receive() if self._inbox or self._poll.poll(0) else None
+        return self.receive() if self.wait(0) else None

@@ -25,6 +25,8 @@ from kernqd.worker.moving import move, snapshot
 from kernqd.worker.run import Run, Unfit
 from kernqd.worker.scanning import holds_pointers
 
+_SPARE_SECONDS = 0.25
+
 
 class MemoryServer:
     """Serves the memory channel, on a thread of its own."""
@@ -40,6 +42,8 @@ class MemoryServer:
     def serve(self) -> None:
         try:
             while True:
+                if self._heap.spares and not self._link.wait(_SPARE_SECONDS):
+                    self._heap.spares.clear()
                 try:
                     self._link.send(self._handle(self._link.receive()) or m.Done())
                 except Error as error:
@@ -53,7 +57,7 @@ class MemoryServer:
         match request:
             case m.Allocate():
                 handles[request.handle] = self._heap.array(
-                    request.size, request.zeros, request.grain
+                    request.size, request.zeros, request.grain, reuse=True
                 )
             case m.Move():
                 handles[request.handle] = move(
@@ -76,7 +80,7 @@ class MemoryServer:
                 handles[request.handle] = Allocation(HostMemory(request.size, None), request.size)
             case m.Free():
                 if allocation := handles.pop(request.handle, None):
-                    self._heap.free(allocation)
+                    self._heap.recycle(allocation)
             case m.Transfer():
                 self._copy(request, self._shared[m.staging_span(request.staging, request.size)])
             case m.CopyWindow():
@@ -86,8 +90,9 @@ class MemoryServer:
                 _, (descriptor,), _, _ = socket.recv_fds(self._descriptors, 1, 1)
                 self.windows[request.window] = memoryview(mmap.mmap(descriptor, WINDOW_BYTES))
                 os.close(descriptor)
+                self._heap.device.share(self.windows[request.window])
             case m.Detach():
-                del self.windows[request.window]
+                self._heap.device.unshare(self.windows.pop(request.window))
         return None
 
     def _copy(self, request: m.Transfer | m.CopyWindow, host: memoryview) -> None:
@@ -208,6 +213,7 @@ def main() -> None:
     except Error as error:
         link.send(Failed.of(error))
         return
+    device.share(shared)
     heap = Heap(device, config)
     memory = MemoryServer(memory_descriptor, descriptors, heap, shared)
     threading.Thread(target=memory.serve, name="memory", daemon=True).start()

@@ -50,14 +50,14 @@ class Guards:
             changed or [n - BEFORE for n, b in enumerate(before) if b != self._pattern[n]], key=abs
         )
 
-    def retire(self) -> None:
-        """Check them no more."""
+    def retire(self) -> Divisible:
+        """Check them no more, and return all the memory."""
         with self._lock:
             self._retired = True
+        return self._whole
 
     def free(self) -> None:
-        self.retire()
-        self._whole.free()
+        self.retire().free()
 
     def _set(self) -> None:
         self._whole.write(0, memoryview(self._pattern)[:BEFORE])

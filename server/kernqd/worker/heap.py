@@ -9,11 +9,12 @@ from kernq.wire.protocol import WINDOW_BYTES
 from kernqd.protocol.work import Open
 from kernqd.worker import guards
 from kernqd.worker.devices import split
-from kernqd.worker.devices.interface import Device, Joined, Joining, Memory
+from kernqd.worker.devices.interface import Device, Divisible, Joined, Joining, Memory
 
 _IDLE_SIZES, _IDLE_OF_A_SIZE = 8, 8
 _IDLE_BYTES = WINDOW_BYTES  # what one run can borrow. No ledger counts it, so it stays small.
 _IDLE_ROOM_BYTES = 128 << 20
+_LEAST_SPARE, _SPARE_BYTES = 1 << 20, 256 << 20
 
 
 @dataclass(slots=True)
@@ -58,18 +59,25 @@ class Heap:
         """Launches that are kept for later runs. They hold memory, so any `free` drops them."""
         self._idle: dict[int, list[Allocation]] = {}  # by size, least recently used first
         self._idle_bytes = 0
+        self.spares: list[tuple[int, Divisible]] = []
+        """On a CPU, what has just been freed, by size. New pages cost more than a copy to them."""
+        self._keeps_spares = not config.device.is_gpu
         self._room: Allocation | None = None
         self._most = config.max_allocation
         self._joins = config.device.can_join(self._most)
 
-    def array(self, size: int, zeros: bool, grain: int = 0) -> Allocation:
-        """Return memory with guards round it, if one allocation has room for them."""
+    def array(self, size: int, zeros: bool, grain: int = 0, reuse: bool = False) -> Allocation:
+        """Return memory with guards round it, if one allocation has room for them.
+
+        Only the memory thread may `reuse` the spares.
+        """
+        spare = self._spare(size) if reuse and size >= _LEAST_SPARE else None
         if grain:
             parts = cast(Joining, self.device).allocate_joined(size + guards.SIZE, grain)
             around = guards.Guards(parts, size)
             allocation = Allocation(around.array, size, around, parts)
         elif size + guards.SIZE <= self._most:
-            around = guards.Guards(self.device.allocate(size + guards.SIZE), size)
+            around = guards.Guards(spare or self.device.allocate(size + guards.SIZE), size)
             allocation = Allocation(around.array, size, around)
         else:
             allocation = self._allocate(size)
@@ -82,6 +90,15 @@ class Heap:
         allocation.memory.free()
         if allocation.guards:
             allocation.guards.free()
+
+    def recycle(self, allocation: Allocation) -> None:
+        """Free it, but keep it among the `spares` if it suits. The caller must clear those soon."""
+        size, around = allocation.size, allocation.guards
+        room = _SPARE_BYTES - sum(size for size, _ in self.spares)
+        if self._keeps_spares and around and not allocation.parts and _LEAST_SPARE <= size <= room:
+            self.spares.append((size, around.retire()))
+            allocation.guards = None
+        self.free(allocation)
 
     def holding(self, data: bytes) -> Allocation:
         allocation = self._allocate(len(data))
@@ -131,6 +148,14 @@ class Heap:
             room.memory.free()
         else:
             self._room = room
+
+    def _spare(self, size: int) -> Divisible | None:
+        """Take one of this size. If there is none, all go, so that they never add to a peak."""
+        for number, (spare_size, _) in enumerate(self.spares):
+            if spare_size == size:
+                return self.spares.pop(number)[1]
+        self.spares.clear()
+        return None
 
     def _allocate(self, size: int) -> Allocation:
         if self._joins and size > self._most:

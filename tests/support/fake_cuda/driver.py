@@ -8,6 +8,7 @@ import threading
 from dataclasses import dataclass
 from types import SimpleNamespace
 
+import numpy as np
 from cuda.bindings import driver as cu
 
 from kernqd.protocol import ptx_slice
@@ -161,6 +162,19 @@ def cuMemPoolSetAttribute(pool, attribute, value):
 @call
 def cuMemHostAlloc(size, flags):
     return gpu.pinned.allocate(size)
+
+
+@call
+def cuMemHostRegister(address, size, flags):
+    require(address not in gpu.pinned.ranges, "HOST_MEMORY_ALREADY_REGISTERED")
+    gpu.pinned.ranges[address] = np.ctypeslib.as_array(
+        (ctypes.c_uint8 * size).from_address(address)
+    )
+
+
+@call
+def cuMemHostUnregister(address):
+    require(gpu.pinned.ranges.pop(address, None) is not None, "HOST_MEMORY_NOT_REGISTERED")
 
 
 @call

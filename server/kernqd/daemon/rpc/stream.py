@@ -6,13 +6,14 @@ import asyncio
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
+from typing import cast
 
 import grpc
 from msgspec.structs import replace
 
 from kernq.errors import Error, Reason
 from kernq.v1 import job_pb2, service_pb2
-from kernq.wire.chunks import is_chunk, unwrap, wrap_all
+from kernq.wire.chunks import ahead_of, split, wrap_all
 from kernq.wire.protocol import (
     HEARTBEAT_SECONDS,
     INLINE_BYTES,
@@ -165,10 +166,13 @@ class ClientStream:
         if (large or size > LARGE_INLINE_BYTES) and self._heartbeat and not self._told_of_bulk:
             self._told_of_bulk = True
             yield service_pb2.DaemonMessage(bulk=True).SerializeToString()
+        last: list[bytes] = []
         for array in large:
-            yield from wrap_all(service_pb2.DaemonMessage, array)
+            for chunk in wrap_all(service_pb2.DaemonMessage, array):
+                yield from last
+                last = [chunk]
         if size:
-            yield message.SerializeToString()
+            yield from ahead_of(message.SerializeToString(), last)
 
     async def _read(self, first: service_pb2.ClientMessage) -> None:
         """Act on messages until the client half-closes, after which it may still listen."""
@@ -178,18 +182,24 @@ class ClientStream:
                 if self._over:
                     return
                 self._heard = True
-                if not is_chunk(service_pb2.ClientMessage, message):
+                chunk, message = split(service_pb2.ClientMessage, message)
+                if chunk is not None:
+                    self._keep(chunk)
+                if message:
                     await self._act(service_pb2.ClientMessage.FromString(message))
-                    continue
-                self._client.transfers.note_movement()
-                self._chunks.append(unwrap(service_pb2.ClientMessage, message))
-                self._chunk_bytes += max(len(self._chunks[-1]), _LEAST_CHUNK)
-                if self._chunk_bytes > 2 * SCRIPT_INLINE_BYTES:
-                    raise malformed("more data came ahead of a job than it may have inline")
         except Error as error:
             self._client.close(error)
         except Exception as error:
             self.hang_up(error)
+
+    def _keep(self, chunk: memoryview) -> None:
+        self._client.transfers.note_movement()
+        self._chunks.append(chunk)
+        self._chunk_bytes += max(
+            len(cast(bytes, chunk.obj)), _LEAST_CHUNK
+        )  # It keeps its whole message.
+        if self._chunk_bytes > 2 * SCRIPT_INLINE_BYTES:
+            raise malformed("more data came ahead of a job than it may have inline")
 
     async def _act(self, message: service_pb2.ClientMessage) -> None:
         client = self._client

@@ -175,6 +175,11 @@ class Device(Protocol):
     def load(self, image: bytes, sliceable: bool) -> Module:
         """Load what the compiler made. If not `sliceable`, launches come in one piece."""
 
+    def share(self, memory: memoryview) -> None:
+        """Note that many copies will go from and to this host memory, until `unshare`."""
+
+    def unshare(self, memory: memoryview) -> None: ...
+
     def drain(self) -> None:
         """Wait for all that `Launch.enqueue` has queued."""
 

@@ -68,6 +68,12 @@ class CudaDevice:
             cu.cuCtxSetLimit(cu.CUlimit.CU_LIMIT_PRINTF_FIFO_SIZE, _PRINTF_BYTES)
         return CudaModule(self._info, self._heap, self._lanes, image, sliceable)
 
+    def share(self, memory: memoryview) -> None:
+        self._heap.pins.offer(memory)
+
+    def unshare(self, memory: memoryview) -> None:
+        self._heap.pins.withdraw(memory)
+
     def drain(self) -> None:
         finish(self._lanes.in_order.stream)
 

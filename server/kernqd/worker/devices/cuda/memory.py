@@ -11,6 +11,7 @@ import numpy as np
 from cuda.bindings import driver as cu
 
 from kernqd.worker.devices.cuda.driver import checked, finish, new_stream
+from kernqd.worker.devices.cuda.pinning import Pins
 from kernqd.worker.devices.interface import Memory
 
 _CHUNK = 2 << 20
@@ -39,7 +40,8 @@ class _Stage:
 class _Channel:
     """A stream with two stages: the host fills or empties one while the device has the other."""
 
-    def __init__(self) -> None:
+    def __init__(self, pins: Pins) -> None:
+        self._pins = pins
         # The driver fills and copies within the device by kernels, which must not queue.
         self.stream = new_stream(urgent=True)
         self._stages = (_Stage(), _Stage())
@@ -52,6 +54,9 @@ class _Channel:
         if 0 < (size := data.nbytes) <= _SMALL_BYTES:
             self._stages[0].view[:size] = data.cast("B")
             self._send(address, self._stages[0].address, size)
+            return
+        if size and (pinned := self._pins.find(data)):
+            self._send(address, pinned, size)
             return
         source = np.frombuffer(data, np.uint8)
         for index, start in enumerate(range(0, source.size, _CHUNK)):
@@ -68,6 +73,10 @@ class _Channel:
             checked(cu.cuMemcpyDtoHAsync(self._stages[0].address, address, size, self.stream))
             finish(self.stream)
             into.cast("B")[:] = self._stages[0].view[:size]
+            return
+        if size and (pinned := self._pins.find(into)):
+            checked(cu.cuMemcpyDtoHAsync(pinned, address, size, self.stream))
+            finish(self.stream)
             return
         target = np.frombuffer(into, np.uint8)
 
@@ -102,7 +111,7 @@ class Heap:
     """
 
     def __init__(self, device: Any, context: Any) -> None:
-        self.context = context
+        self.context, self.pins = context, Pins(context)
         pools = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED
         self._pooled = bool(checked(cu.cuDeviceGetAttribute(pools, device)))
         if self._pooled:
@@ -110,7 +119,7 @@ class Heap:
             threshold = cu.CUmemPool_attribute.CU_MEMPOOL_ATTR_RELEASE_THRESHOLD
             checked(cu.cuMemPoolSetAttribute(pool, threshold, cu.cuuint64_t(_KEPT_BYTES)))
         # One for each of a worker's threads, made now because pinning can wait for kernels.
-        self._idle = [_Channel(), _Channel()]
+        self._idle = [_Channel(self.pins), _Channel(self.pins)]
 
     def allocate(self, size: int) -> Allocation:
         with self.channel() as channel:
@@ -138,7 +147,7 @@ class Heap:
         try:
             return self._idle.pop()
         except IndexError:
-            return _Channel()
+            return _Channel(self.pins)
 
     def give_back(self, channel: _Channel) -> None:
         """It must have nothing queued."""

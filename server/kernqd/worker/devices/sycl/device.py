@@ -72,6 +72,11 @@ class Device:
     def load(self, image: bytes, sliceable: bool) -> Module:
         return Module(self, Program(self.queue, image), sliceable)
 
+    def share(self, memory: memoryview) -> None:
+        """dpctl cannot prepare memory that it did not allocate."""
+
+    unshare = share
+
     def drain(self) -> None:
         self.stream.drain()
 

@@ -60,7 +60,7 @@ class Stream:
         self.enqueued: list[Reference] = []
         """The events for `drain`. Whoever adds one keeps its call alive until then."""
         self.repeated = False
-        """The driver's own queue has launches that `drain` must wait for, and that have no events."""
+        """There are launches for `drain` that have no events."""
         self._queue = queue
 
     @functools.cached_property
