@@ -126,8 +126,8 @@ class Arrays:
         host = HostArray(row, name)
         if (key := host.identity) in self._places:
             return None
-        placed = self._add(name, host, True, True)
-        placed.download = True
+        placed = PlacedArray(name, host, True, True, True, number=len(self.all), step=self._step)
+        self.all.append(placed)
         self._places[key], self._written_now[key] = placed, (placed, name)
         return placed.number
 

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
+
+import numpy as np
 
 from kernq._arrays import PlacedArray
 from kernq._script import ArrayForm, Place
@@ -62,20 +65,23 @@ def load(
 def _pack(placed: Sequence[PlacedArray], most: int) -> tuple[list[JobArray], list[Place]]:
     """Gather small arrays that go the same way into packs of at most `most` bytes."""
     arrays: list[JobArray] = []
-    places: list[Place] = []
-    packs: dict[tuple[bool, bool], tuple[int, Pack]] = {}
+    places: list[Place] = [0] * len(placed)
+    alike: defaultdict[tuple[bool, bool], list[PlacedArray]] = defaultdict(list)
     small = min(most // 2 - 256, _SMALL_BYTES)
-    nearly_full = most - room_for(small)
     for a in placed:
-        host = a.host
         alone = a.tiled or a.cleared or a.on_host or a.download > a.writable
-        if alone or not 0 < host.size <= small:
-            places.append(len(arrays))
+        if alone or not 0 < a.host.size <= small:
+            places[a.number] = len(arrays)
             arrays.append(a)
-            continue
-        index, pack = packs.get((a.upload, a.download)) or (0, None)
-        if not pack or pack.size > nearly_full:
-            index, pack = packs[a.upload, a.download] = (len(arrays), Pack(blank=not a.upload))
-            arrays.append(JobArray(f"{a.name} and others", pack, True, True, a.download))
-        places.append((index, pack.add(a.name, host), host.dtype, host.array.shape))
+        else:
+            alike[a.upload, a.download].append(a)
+    for (upload, download), left in alike.items():
+        while left:
+            ends = np.cumsum(room_for(np.array([a.host.size for a in left])))
+            count = np.searchsorted(ends, most, "right")
+            members, left, index = left[:count], left[count:], len(arrays)
+            pack = Pack([a.name for a in members], [a.host for a in members], blank=not upload)
+            arrays.append(JobArray(f"{members[0].name} and others", pack, True, True, download))
+            for a, start in zip(members, pack.starts, strict=True):
+                places[a.number] = (index, start, a.host.dtype, a.host.array.shape)
     return arrays, places

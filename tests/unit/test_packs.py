@@ -10,15 +10,16 @@ from kernq.session.pack import ALIGNMENT, Pack
 
 
 def packed(rng):
-    pack, arrays, starts = Pack(), [], []
-    for number in range(rng.integers(1, 12)):
+    arrays = []
+    for _ in range(rng.integers(1, 12)):
         array = rng.integers(0, 100, (rng.integers(1, 9), 6)).astype(
             rng.choice(["u1", "f8", ">i4"])
         )
         arrays.append(array[:, ::2] if rng.random() < 0.3 else array)
-        starts.append(pack.add(f"a{number}", HostArray(arrays[-1], "")))
+    names = [f"a{number}" for number in range(len(arrays))]
+    pack = Pack(names, [HostArray(array, "") for array in arrays], blank=False)
     cuts = sorted({0, pack.size, *rng.integers(0, pack.size, 6).tolist()})
-    return pack, arrays, starts, list(itertools.pairwise(cuts))
+    return pack, arrays, pack.starts, list(itertools.pairwise(cuts))
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import random
+from typing import Any
 
 _PERIOD = 4093
 # No kernel is likely to write these, and as floats they are so tiny that adding to them shows.
@@ -13,3 +14,9 @@ def pattern(place: int, size: int) -> bytes:
     """Return up to 4,093 bytes. Places differ, so a copy from one guard to another shows too."""
     start = place % _PERIOD
     return _BYTES[start : start + size]
+
+
+def patterns(places: Any, sizes: Any) -> list[bytes]:
+    """Do the same for NumPy arrays of places and sizes."""
+    starts = places % _PERIOD
+    return [_BYTES[a:b] for a, b in zip(starts.tolist(), (starts + sizes).tolist(), strict=True)]
