@@ -6,12 +6,12 @@ import socket
 import pytest
 
 from kernq.wire import polling
-from kernqd.daemon.operations.loop import new_loop
+from kernqd.daemon.operations.loop import Loop
 
 
 @pytest.fixture(autouse=True)
 def spare_cores(monkeypatch):
-    monkeypatch.setattr(polling, "CORES", 8)
+    monkeypatch.setattr(polling, "HAS_SPARE_CORES", True)
 
 
 def looks_of(poller, monkeypatch, waits):
@@ -40,8 +40,7 @@ def test_it_polls_only_after_a_short_wait_and_never_for_long(monkeypatch):
     waits = [short, short, long, long, short, short]
     assert looks_of(polling.Poller(), monkeypatch, waits) == [0, 2, 5, 0, 0, 2]
     assert not any(looks_of(polling.Poller(wanted=False), monkeypatch, waits))
-    monkeypatch.setattr(polling, "CORES", 2)
-    assert looks_of(polling.Poller(cores=2), monkeypatch, waits) == [0, 2, 5, 0, 0, 2]
+    monkeypatch.setattr(polling, "HAS_SPARE_CORES", False)
     assert not any(looks_of(polling.Poller(), monkeypatch, waits))
 
 
@@ -52,9 +51,10 @@ def test_the_loop_serves_sockets_and_timers():
         with near, far:
             far.setblocking(False)
             for number in range(50):
+                loop.note_job(number % 2)
                 loop.call_later(number % 3 * 0.003, near.send, bytes([number]))
                 heard += await loop.sock_recv(far, 1)
         return heard
 
-    with asyncio.Runner(loop_factory=new_loop) as runner:
+    with asyncio.Runner(loop_factory=Loop) as runner:
         assert runner.run(ping_pong()) == list(range(50))

@@ -26,7 +26,7 @@ def add_to(commands: Commands) -> None:
 def _serve(options: argparse.Namespace) -> None:
     allocator.share_heaps()  # before any thread starts
     from kernqd.daemon.main import Daemon
-    from kernqd.daemon.operations.loop import new_loop
+    from kernqd.daemon.operations.loop import Loop
 
     given, lifeline = given_settings(options), options.lifeline
     if lifeline is not None:
@@ -40,7 +40,7 @@ def _serve(options: argparse.Namespace) -> None:
     try:
         with logging_to_standard_error():
             daemon = Daemon(lambda: load_settings(options.config, given))
-            with asyncio.Runner(loop_factory=new_loop) as runner:
+            with asyncio.Runner(loop_factory=Loop) as runner:
                 runner.run(daemon.serve(lambda addresses: tell(listen=addresses), lifeline))
     except SettingsError as error:
         tell(reason=Reason.INVALID_ARGUMENT, message=str(error))

@@ -20,6 +20,7 @@ from kernqd.daemon.jobs.clients import Clients
 from kernqd.daemon.jobs.registry import Jobs
 from kernqd.daemon.operations import allocator, systemd
 from kernqd.daemon.operations.discovery import find_devices
+from kernqd.daemon.operations.loop import Loop
 from kernqd.daemon.operations.selftest import self_test
 from kernqd.daemon.rpc.gate import Gate
 from kernqd.daemon.rpc.peer import PeerSocket
@@ -55,6 +56,8 @@ class Daemon:
     async def serve(self, on_ready: Callable[[Sequence[str]], None], lifeline: int | None) -> None:
         """Run until a signal comes, or until the far end of `lifeline` closes."""
         loop = asyncio.get_running_loop()
+        if isinstance(loop, Loop):
+            self._jobs.on_end.append(lambda job: loop.note_job(time.time() - job.submitted))
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._ask_to_stop)
         loop.add_signal_handler(signal.SIGHUP, lambda: None)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import math
+import os
 import selectors
 from time import monotonic
 
@@ -11,11 +12,14 @@ from kernq.wire import polling
 
 Events = list[tuple[selectors.SelectorKey, int]]
 
+_SHORT_SECONDS = 0.001
+
 
 class _Selector(selectors.EpollSelector):
     def __init__(self) -> None:
         super().__init__()
-        self._poller = polling.Poller(cores=polling.CORES_FOR_DAEMON)
+        self.poll_until = 0.0
+        self._poller = polling.Poller()
 
     def select(self, timeout: float | None = None) -> Events:
         select = super().select
@@ -29,6 +33,10 @@ class _Selector(selectors.EpollSelector):
             return bool(events) or monotonic() >= due
 
         def block() -> bool:
+            while monotonic() < self.poll_until:
+                if look():
+                    return bool(events)
+                os.sched_yield()
             events.extend(select(None if timeout is None else due - monotonic()))
             return bool(events)
 
@@ -36,5 +44,16 @@ class _Selector(selectors.EpollSelector):
         return events
 
 
-def new_loop() -> asyncio.AbstractEventLoop:
-    return asyncio.SelectorEventLoop(_Selector())
+class Loop(asyncio.SelectorEventLoop):
+    def __init__(self) -> None:
+        self._polling = _Selector()
+        self._has_two_cores = len(os.sched_getaffinity(0)) > 1
+        super().__init__(self._polling)
+
+    def note_job(self, seconds: float) -> None:
+        """Poll through the next job if this one was short, even on a host with no cores to spare.
+
+        Client, daemon and worker then take turns, so two cores leave one for polling.
+        """
+        if seconds < _SHORT_SECONDS and self._has_two_cores:
+            self._polling.poll_until = monotonic() + 2 * _SHORT_SECONDS
