@@ -51,7 +51,7 @@ def test_the_loop_serves_sockets_and_timers():
         with near, far:
             far.setblocking(False)
             for number in range(50):
-                loop.note_job(number % 2)
+                loop.note_job(number % 4 // 3)
                 loop.call_later(number % 3 * 0.003, near.send, bytes([number]))
                 heard += await loop.sock_recv(far, 1)
         return heard

@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
 import socket
 import struct
 import threading
 import traceback
 from collections import deque
-from collections.abc import Iterator
 
 from kernq.errors import Error, Reason
 from kernq.exec import peer
@@ -22,6 +20,7 @@ from kernq.exec.peer import REQUEST, Peer, Thread
 from kernq.exec.process import Process, Setup
 
 _CREDENTIALS = struct.Struct("3i")
+_HEAD = struct.Struct("<IIQ")  # a request without its arguments
 
 
 class Server:
@@ -57,21 +56,37 @@ class Server:
                 self._process.close()
 
     def _serve(self) -> None:
-        arrivals = self._arrivals()
-        if not (first := next(filter(None, arrivals), None)):
-            return
-        process = self._greet(first.pop(0)[2])
-        loops = Loops(process)
-        shortcuts = loops.shortcuts
-        for requests in itertools.chain([first], arrivals):
-            for function, thread, arguments, copies in requests:
-                if thread:
-                    loops.end()
-                    self._answer(process, function, thread, arguments)
-                elif function not in shortcuts or not shortcuts[function](arguments, copies):
-                    loops.interrupt()
-                    self._handle(Call(process, None), function, arguments, copies)
+        data = b""
+        while len(data) < REQUEST.size:
+            data += self._receive()
+        process = self._greet(REQUEST.unpack_from(data)[3:])
+        loops, at = Loops(process), REQUEST.size
+        while True:
+            data = data[self._take_requests(process, loops, data, at) :]
             loops.flush()
+            data, at = data + self._receive(), 0
+
+    def _take_requests(self, process: Process, loops: Loops, data: bytes, at: int) -> int:
+        """Serve those that are whole, from this offset on, and return where the next begins."""
+        shortcuts, unpack, size, length = (
+            loops.shortcuts,
+            _HEAD.unpack_from,
+            REQUEST.size,
+            len(data),
+        )
+        while (copies := at + size) <= length:
+            function, copied, thread = unpack(data, at)
+            if (end := copies + copied) > length:
+                break
+            if thread:
+                loops.end()
+                self._answer(process, function, thread, REQUEST.unpack_from(data, at)[3:])
+            elif function not in shortcuts or not shortcuts[function](data, at, data[copies:end]):
+                loops.interrupt()
+                arguments = REQUEST.unpack_from(data, at)[3:]
+                self._handle(Call(process, None), function, arguments, data[copies:end])
+            at = end
+        return at
 
     def _answer(self, process: Process, function: int, thread: int, arguments: Arguments) -> None:
         if function < peer.HELLO:
@@ -95,24 +110,12 @@ class Server:
         self._process = Process(other, self._setup)
         return self._process
 
-    def _arrivals(self) -> Iterator[list[tuple[int, int, Arguments, bytes]]]:
-        """Yield the requests that have come: each one's function, thread, arguments and copies."""
-        data, unpack, size = b"", REQUEST.unpack_from, REQUEST.size
-        while True:
-            more, descriptors, _, _ = socket.recv_fds(self._stream, 1 << 18, 2)
-            if not more:
-                return
-            self._descriptors += descriptors
-            data += more
-            requests, at, length = [], 0, len(data)
-            while (start := at + size) <= length:
-                fields = unpack(data, at)
-                if (end := start + fields[1]) > length:
-                    break
-                requests.append((fields[0], fields[2], fields[3:], data[start:end]))
-                at = end
-            data = data[at:]
-            yield requests
+    def _receive(self) -> bytes:
+        data, descriptors, _, _ = socket.recv_fds(self._stream, 1 << 18, 2)
+        if not data:
+            raise ConnectionResetError
+        self._descriptors += descriptors
+        return data
 
     def _handle(self, call: Call, function: int, arguments: Arguments, copies: bytes) -> None:
         handler, process = HANDLERS[function], call.process

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import struct
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from math import prod
 from operator import le
@@ -25,8 +26,8 @@ _MOST_KEPT = 256
 @dataclass(slots=True)
 class PreparedLaunch:
     launch: interface.Launch
-    scalars: list[tuple[int, int, int]]
-    """Each changing argument's position, and its start and stop among this launch's scalars."""
+    positions: tuple[int, ...]  # of the arguments that change
+    unpack: Callable[[bytes, int], tuple[bytes, ...]]  # their values, from the run's scalars
     scalar_bytes: int
     weight: float
     """Launches are queued ahead until their weights add up to 1, and then waited for."""
@@ -46,20 +47,19 @@ def prepare(step: Step, kernels: Sequence[LoadedKernel], setting: Setting) -> Pr
         launch = loaded.kernel.bind(Binding(heap, slots, step).arguments(), grid_of(step.geometry))
         if len(heap.bound) >= _MOST_KEPT:
             heap.bound.clear()
-        prepared = heap.bound[key] = PreparedLaunch(launch, *scalar_spans(step), weight)
+        layout = scalar_layout(step)
+        prepared = PreparedLaunch(launch, step.scalars, layout.unpack_from, layout.size, weight)
+        heap.bound[key] = prepared
     prepared.weight = weight
     if loaded.frame:
         prepared.room = room_for(step, loaded, prepared.launch.wave, start.room_bytes)
     return cast(PreparedLaunch, prepared)
 
 
-def scalar_spans(step: Launch) -> tuple[list[tuple[int, int, int]], int]:
-    spans, size = [], 0
-    for position in step.scalars:
-        value = step.arguments[position]
-        assert isinstance(value, bytes)
-        spans.append((position, size, size := size + len(value)))
-    return spans, size
+def scalar_layout(step: Launch) -> struct.Struct:
+    """How the values of the arguments that change lie among a run's scalars."""
+    sizes = (len(cast(bytes, step.arguments[position])) for position in step.scalars)
+    return struct.Struct("".join(f"{size}s" for size in sizes))
 
 
 def _weight(step: Launch, loaded: LoadedKernel, config: Open) -> float:

@@ -18,7 +18,7 @@ from kernqd.worker.filling import Filling
 from kernqd.worker.heap import Allocation, Heap, HostMemory
 from kernqd.worker.launching import Launching, LoadedKernel, Setting
 from kernqd.worker.meter import Meter
-from kernqd.worker.prepared import PreparedLaunch, prepare, scalar_spans
+from kernqd.worker.prepared import PreparedLaunch, prepare, scalar_layout
 from kernqd.worker.room import Room
 from kernqd.worker.saved import SavedRun, Unfit
 
@@ -140,9 +140,10 @@ class Run:
         step, at, weight, began = self._done, self._scalars_used, 0.0, perf_counter()
         drain, due = self._heap.device.drain, began + _ASK_SECONDS
         launch: PreparedLaunch | None = first
+        prepared, steps = self._prepared, len(order)
         try:
             while launch:
-                changes = [(p, scalars[at + a : at + b]) for p, a, b in launch.scalars]
+                changes = zip(launch.positions, launch.unpack(scalars, at))  # noqa: B905 (slow)
                 if launch.room:
                     launch.launch.change(changes)
                     if not self._try_one_slice(launch, step, at, began):
@@ -150,7 +151,7 @@ class Run:
                 else:
                     launch.launch.enqueue(changes)
                 step, at, weight = step + 1, at + launch.scalar_bytes, weight + launch.weight
-                if step == len(order):
+                if step == steps:
                     break
                 if weight >= 1:
                     drain()
@@ -158,7 +159,7 @@ class Run:
                         break
                     position[0], weight = step, 0.0
                 position[1] = step
-                launch = self._prepare(order[step])
+                launch = prepared.get(order[step]) or self._prepare(order[step])
             else:
                 position[1] = step - 1
         finally:
@@ -197,7 +198,7 @@ class Run:
         self._current = None
         self._done += 1
         if isinstance(step := self._start.steps[index], Launch):
-            self._scalars_used += scalar_spans(step)[1]
+            self._scalars_used += scalar_layout(step).size
         self._prepared.pop(index, None)  # Its speed is known now, so it may need no slicing next.
         return True
 
@@ -206,7 +207,8 @@ class Run:
         if not isinstance(step := start.steps[start.order[self._done]], Launch):
             return Filling(step, self._slots, self._meter, self._config.device.is_gpu)
         arguments, at = list(step.arguments), self._scalars_used
-        for position, low, high in scalar_spans(step)[0]:
-            arguments[position] = start.scalars[at + low : at + high]
+        values = scalar_layout(step).unpack_from(start.scalars, at)
+        for position, value in zip(step.scalars, values, strict=True):
+            arguments[position] = value
         step = replace(step, arguments=tuple(arguments))
         return Launching(step, self._kernels[step.kernel], self._setting)

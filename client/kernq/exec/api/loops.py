@@ -6,6 +6,7 @@ from an earlier one only in its scalars needs no checks, and a row of them becom
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Callable
 
 from kernq.errors import Error
@@ -20,14 +21,21 @@ from kernq.exec.process import Process
 from kernq.exec.timeline import COMPLETE, Event
 
 Arguments = tuple[int, ...]
+_Last = tuple[bytes, Kernel, Launch]
 
 _LAUNCH = Command.NDRANGE_KERNEL
 _LOW = 0xFFFFFFFF
 _MOST_KEPT = 1024
 
+# Each takes from a request only the arguments that a shortcut needs: all would cost twice as much.
+_kernel_and_index = struct.Struct("<16xQI").unpack_from
+_first = struct.Struct("<16xQ").unpack_from
+_launch_and_event = struct.Struct("<16x56s8xQ").unpack_from
+_arguments = struct.Struct("<7Q").unpack
+
 
 class Loops:
-    """Each shortcut takes a call's raw arguments and copies. If it declines, the handler runs."""
+    """Each shortcut takes a request's bytes, offset and copies. If it declines, a handler runs."""
 
     def __init__(self, process: Process) -> None:
         self._process, self._objects, self._call = process, process.objects, Call(process, None)
@@ -36,8 +44,8 @@ class Loops:
         self._row: list[tuple[Launch, bytes]] = []
         self._event = Event()
         self._handles: set[int] = set()  # of the row's events, which most programs drop at once
-        self._last: tuple[object, Kernel, Launch] | None = None  # while only scalars change
-        self.shortcuts: dict[int, Callable[[Arguments, bytes], bool]] = {
+        self._last: _Last | None = None  # while only scalars change
+        self.shortcuts: dict[int, Callable[[bytes, int, bytes], bool]] = {
             NAMES.index("clSetKernelArg"): self._set_scalar,
             NAMES.index("clEnqueueNDRangeKernel"): self._launch,
             NAMES.index("clReleaseEvent"): self._release_event,
@@ -64,59 +72,57 @@ class Loops:
         self._known.clear()
         self._row, self._event = [], Event()
 
-    def _set_scalar(self, arguments: Arguments, value: bytes) -> bool:
-        kernel, index = self._objects.get(arguments[0]), arguments[1] & _LOW
-        if not kernel or kernel.scalar_sizes.get(index) != len(value):
+    def _set_scalar(self, data: bytes, at: int, value: bytes) -> bool:
+        handle, index = _kernel_and_index(data, at)
+        if not (kernel := self._objects.get(handle)) or kernel.scalar_sizes.get(index) != len(
+            value
+        ):
             return False
         kernel.arguments[index] = value
         return True
 
-    def _release_event(self, arguments: Arguments, copies: bytes) -> bool:
-        if arguments[0] in self._handles:
-            self._handles.remove(arguments[0])
+    def _release_event(self, data: bytes, at: int, copies: bytes) -> bool:
+        (handle,) = _first(data, at)
+        if handle in self._handles:
+            self._handles.remove(handle)
             return True
-        if type(held := self._objects.get(arguments[0])) is not EventObject:
+        if type(held := self._objects.get(handle)) is not EventObject:
             return False
         self._call.release(held)
         return True
 
-    def _launch(self, arguments: Arguments, copies: bytes) -> bool:
-        call = (arguments[:7], copies)
-        if not (self._last and self._last[0] == call) and not self._prepare(
-            call, arguments, copies
-        ):
-            return False
-        assert self._last
-        _, kernel, launch = self._last
-        self._row.append((launch, kernel.scalars()))
-        if handle := arguments[8]:
-            self._handles.add(handle)
+    def _launch(self, data: bytes, at: int, copies: bytes) -> bool:
+        words, event = _launch_and_event(data, at)
+        call, last = words + copies, self._last
+        if not (last and last[0] == call):
+            last = self._last = self._prepare(call, _arguments(words), copies)
+            if not last:
+                self.flush()
+                return False
+        self._row.append((last[2], last[1].scalars()))
+        if event:
+            self._handles.add(event)
         return True
 
-    def _prepare(self, call: object, arguments: Arguments, copies: bytes) -> bool:
+    def _prepare(self, call: bytes, arguments: Arguments, copies: bytes) -> _Last | None:
         """Find the launch that a call asks for, and open a row for it."""
         queue: Queue | None = self._objects.get(arguments[0])
         kernel: Kernel | None = self._objects.get(arguments[1])
         if queue is None or kernel is None or queue.profiles:
-            return self._decline()
+            return None
         if self._queue is not queue:
             self.flush()
         if waits := 8 * (arguments[6] & _LOW):
             if not self._have_places(queue, copies[-waits:]):
-                return self._decline()
+                return None
             copies = copies[:-waits]
         key = (kernel, copies, not arguments[3], not arguments[5], kernel.all_but_scalars())
         if not (launch := self._known.get(key) or self._learn(key, kernel, arguments, copies)):
-            return self._decline()
+            return None
         if not self._queue:
             self._queue, self._row = queue, []
             self._event = Event(Launches(self._process, self._row))
-        self._last = (call, kernel, launch)
-        return True
-
-    def _decline(self) -> bool:
-        self.flush()
-        return False
+        return call, kernel, launch
 
     def _have_places(self, queue: Queue, handles: bytes) -> bool:
         """Tell whether these events come before the row's end anyway, and have not failed."""

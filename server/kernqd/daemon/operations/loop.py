@@ -48,12 +48,14 @@ class Loop(asyncio.SelectorEventLoop):
     def __init__(self) -> None:
         self._polling = _Selector()
         self._has_two_cores = len(os.sched_getaffinity(0)) > 1
+        self._was_short = False
         super().__init__(self._polling)
 
     def note_job(self, seconds: float) -> None:
-        """Poll through the next job if this one was short, even on a host with no cores to spare.
+        """Poll through the next job after two short ones, even on a host with no cores to spare.
 
         Client, daemon and worker then take turns, so two cores leave one for polling.
         """
-        if seconds < _SHORT_SECONDS and self._has_two_cores:
+        was_short, self._was_short = self._was_short, seconds < _SHORT_SECONDS
+        if was_short and self._was_short and self._has_two_cores:
             self._polling.poll_until = monotonic() + 2 * _SHORT_SECONDS

@@ -11,7 +11,7 @@ should have to wait for the other's work. Every call but a launch returns when i
 from __future__ import annotations
 
 import importlib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, cast
 
@@ -131,7 +131,7 @@ class Launch(Protocol):
     def wave(self) -> int:
         """How many of its groups the device runs at once."""
 
-    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
         """Give some arguments new bytes, by position."""
 
     def start(
@@ -143,7 +143,7 @@ class Launch(Protocol):
         A slice that starts while no other is in flight runs behind all that `enqueue` has queued.
         """
 
-    def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
         """Make these changes and queue all the groups, which do not pause.
 
         Launches that are queued so run in order. `Device.drain` must come before any copy.

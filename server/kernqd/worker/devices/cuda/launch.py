@@ -6,7 +6,7 @@ import ctypes
 import math
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from operator import add
@@ -140,7 +140,7 @@ class CudaLaunch:
         self._whole: Callable[[], Any] | None = None
         self._last_lane = entry.lanes.in_order
 
-    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
         for position, value in changes:
             self._arguments.values[position].raw = value
 
@@ -174,7 +174,7 @@ class CudaLaunch:
         due = time.monotonic() + budget if budget and alone else None
         return CudaSlice(entry.lanes, lane, count, due)
 
-    def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
         if (launch := self._whole) is None:
             lane = self._entry.lanes.in_order
             launch = self._whole = self._placed((0, 0, 0), self._grid.groups, lane, False, None)

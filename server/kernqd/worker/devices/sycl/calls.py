@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -102,7 +102,7 @@ class Call:
             ctypes.c_size_t(0),
         )
 
-    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
         """Give some arguments that go by value new values of the same sizes."""
         for position, value in changes:
             if (size := len(value)) in _WORDS:

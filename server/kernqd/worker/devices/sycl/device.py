@@ -6,7 +6,7 @@ import ctypes
 import functools
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import cast
 
 from kernq.errors import Error, Reason
@@ -148,7 +148,7 @@ class Launch:
         threads = math.ceil(math.prod(self._grid.local_size) / self._kernel.limits.group_multiple)
         return info.compute_units * max(1, self._kernel.device.threads_per_unit // threads)
 
-    def change(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
         self._whole = self._repeater = None
         for position, value in changes:
             self._arguments[position] = value
@@ -161,7 +161,7 @@ class Launch:
             return self._stream.start_box(make, math.prod(groups), budget)
         return self._stream.start_whole(make(self._stream.idle_marks))
 
-    def enqueue(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
         if self._repeater:
             self._repeater.launch(changes)
             return

@@ -5,7 +5,7 @@ from __future__ import annotations
 import ctypes
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterable
 from time import perf_counter
 from typing import Any
 
@@ -45,7 +45,7 @@ class Repeater:
         self._may_run = bool(own) and (not has_loops or call.items == call.group)
         self._tries, self._ended = _TRIES, 0.0
 
-    def launch(self, changes: Sequence[tuple[int, bytes]]) -> None:
+    def launch(self, changes: Iterable[tuple[int, bytes]]) -> None:
         """Give some arguments that go by value new values, and launch it."""
         status, stream = 0, self._stream
         for position, value in changes:
