@@ -125,6 +125,15 @@ class Device:
             for at in range(0, source.nbytes, CHUNK):
                 sink(at, self.read(source[at : at + CHUNK]))
 
+    @property
+    def uses_shared_memory(self) -> bool:
+        """This round has looked at some, so no command that is given later can join it."""
+        return bool(self._sent)
+
+    def flush(self) -> None:
+        """Have the commands so far start now."""
+        self._commands.send_if_due()
+
     def finish(self) -> Report:
         """End the round. What was to be delivered is in `take_deliveries` then."""
         written, self._written, self._sent = self._written, set(), set()

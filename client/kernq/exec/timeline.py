@@ -16,6 +16,10 @@ from kernq.exec.device import Device
 
 COMPLETE, RUNNING, SUBMITTED, QUEUED = range(4)
 _MOST_READY = 1 << 14  # Beyond this many commands, the program is held back.
+# A round of so many commands is taken for part of a loop. More may join it while it runs, for as
+# long as they keep coming, so that the device does not idle between two rounds.
+_LOOP_COMMANDS = 16
+_GAP_SECONDS, _LONGEST_OPEN_SECONDS = 0.002, 0.05
 
 Action = Callable[[Device], None]
 
@@ -34,6 +38,10 @@ class Event:
         self.followers: list[tuple[Event, bool]] = []  # each with whether it shares a failure
         self.watchers: list[Callable[[], None]] = []
 
+    @property
+    def is_awaited(self) -> bool:
+        return self.ends_round or self.timed or bool(self.watchers)
+
 
 class Timeline:
     """A failure on the device is final: what was dropped behind it cannot be made good."""
@@ -47,7 +55,7 @@ class Timeline:
         self._changed = threading.Condition()
         self._ready: deque[Event] = deque()
         self._backlog = 0  # of commands in those
-        self._running = self._closed = False
+        self._running = self._closed = self._awaited = False
         threading.Thread(target=self._serve, name="kernq-timeline", daemon=True).start()
 
     def add(self, event: Event, needs: Iterable[Event], after: Iterable[Event] = ()) -> Event:
@@ -80,6 +88,9 @@ class Timeline:
         with self._changed:
             if event.status > COMPLETE:
                 event.watchers.append(watcher)
+                if event.status == RUNNING:
+                    self._awaited = True
+                    self._changed.notify_all()
                 return
         watcher()
 
@@ -110,8 +121,7 @@ class Timeline:
             elif event.status > COMPLETE and (event.action or self._ready or self._running):
                 self._ready.append(event)
                 self._backlog += event.commands
-                if not self._running:
-                    self._changed.notify_all()
+                self._changed.notify_all()
             else:
                 event.times[1:] = [time.monotonic_ns()] * 3
                 self._end(event, min(event.status, self.failure or COMPLETE))
@@ -140,31 +150,51 @@ class Timeline:
     def _next_round(self) -> list[Event]:
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._closed)
-            events: list[Event] = []
-            while self._ready and not self._closed:
-                events.append(event := self._ready.popleft())
-                self._backlog -= event.commands
-                event.status = min(event.status, RUNNING)
-                if event.ends_round or event.timed or event.watchers:
-                    break
-            self._running = True
-            self._changed.notify_all()
-            return events
+            self._running, self._awaited = True, False
+            return self._take_ready()
+
+    def _take_ready(self) -> list[Event]:
+        events: list[Event] = []
+        while self._ready and not (self._closed or self._awaited):
+            events.append(event := self._ready.popleft())
+            self._backlog -= event.commands
+            event.status, self._awaited = min(event.status, RUNNING), event.is_awaited
+        self._changed.notify_all()
+        return events
+
+    def _more_of_loop(self, events: list[Event], began: int) -> list[Event]:
+        """Send what the round has so far, and return the commands that join it."""
+        if self._awaited or self.failure or self._device.uses_shared_memory:
+            return []
+        is_loop = sum(event.commands for event in events[:_LOOP_COMMANDS]) >= _LOOP_COMMANDS
+        if not is_loop or time.monotonic_ns() - began > _LONGEST_OPEN_SECONDS * 1e9:
+            return []
+        self._device.flush()
+        with self._changed:
+            self._changed.wait_for(lambda: self._ready or self._awaited, _GAP_SECONDS)
+            return self._take_ready()
 
     def _run(self, events: list[Event]) -> list[int]:
-        """Run a round, and return each command's status. Only its last delivers to the host."""
-        began, statuses, last = time.monotonic_ns(), [COMPLETE] * len(events), events[-1]
+        """Run a round, which may grow, and return each command's status.
+
+        Only its last command delivers to the host.
+        """
+        began, seconds = time.monotonic_ns(), 0.0
         actions: list[Any] = [event.action for event in events]
-        seconds = 0.0
+        statuses = [COMPLETE] * len(events)
         try:
-            for index, action in enumerate(actions):
-                if action and not self.failure:
-                    statuses[index] = self._attempt(events[index], action, self._device)
+            for index, event in enumerate(events):
+                if event.action and not self.failure:
+                    statuses[index] = self._attempt(event, event.action, self._device)
+                if event is events[-1]:
+                    events += (more := self._more_of_loop(events, began))
+                    actions += [event.action for event in more]
+                    statuses += [COMPLETE] * len(more)
             if any(actions) and not self.failure:
                 self._on_report(report := self._device.finish())
                 seconds = report.device_seconds
                 for delivery in self._device.take_deliveries():
-                    statuses[-1] = self._attempt(last, delivery) or statuses[-1]
+                    statuses[-1] = self._attempt(events[-1], delivery) or statuses[-1]
         except Exception as error:
             if not isinstance(error, Error | Refused):
                 error = Error(Reason.INTERNAL, traceback.format_exc())
@@ -175,7 +205,7 @@ class Timeline:
         for event in events:
             event.times[1:] = began, began, ended
         if seconds:
-            last.times[2] = max(began, ended - int(seconds * 1e9))
+            events[-1].times[2] = max(began, ended - int(seconds * 1e9))
         return [self.failure or status for status in statuses]
 
     def _attempt(self, event: Event, work: Callable[..., None], *arguments: object) -> int:
