@@ -30,7 +30,7 @@ PAGE = mmap.PAGESIZE
 
 _ORDER = struct.Struct("<8Q")
 _RETURN, _CALL = range(2)
-_RULE = struct.Struct("<HHBBBBB16sx")
+_RULE = struct.Struct("<HHBBBBBB16s")
 _HANDLE_BYTES = 1 << 18
 _FIXED_NOREPLACE, _NORESERVE = 0x100000, 0x4000
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE
@@ -64,6 +64,7 @@ class Rule(NamedTuple):
     urgent: bool = False
     answer: int = 0
     sets: bool = False
+    releases: bool = False
 
 
 class Thread:
@@ -100,10 +101,11 @@ class Peer:
         os.close(memory)
         os.close(stdout)
 
-    def teach(self, function: int, rule: Rule) -> None:
+    def teach(self, function: int, rule: Rule, count: int) -> None:
+        """`count` is the number of the function's arguments."""
         keyed, narrow = (sum(1 << n for n in each) for each in (rule.keyed, rule.narrow))
         spans = b"".join(map(bytes, rule.spans))
-        small = (True, rule.urgent, rule.event, rule.answer, rule.sets)
+        small = (count, rule.urgent, rule.event, rule.answer, rule.sets, rule.releases)
         packed = _RULE.pack(keyed, narrow, *small, spans)
         self.write(self._rules + function * _RULE.size, packed)
 

@@ -106,7 +106,7 @@ class Server:
         other = Peer(_CREDENTIALS.unpack(credentials)[0], hello, memory, stdout)
         for number, handler in enumerate(HANDLERS):
             if handler.rule:
-                other.teach(number, handler.rule)
+                other.teach(number, handler.rule, handler.count)
         self._process = Process(other, self._setup)
         return self._process
 

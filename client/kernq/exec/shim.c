@@ -7,6 +7,7 @@
 #define _GNU_SOURCE
 #include <errno.h>
 #include <pthread.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -22,7 +23,7 @@
 typedef uint64_t word;
 
 enum { FUNCTIONS = 256, ARGUMENTS = 14, SPANS = 4, MOST_SPAN = 4096, KEYS = 1 << 14 };
-enum { HANDLE_BYTES = 1 << 18, MOST_ANSWER = 24 };
+enum { HANDLE_BYTES = 1 << 18, MOST_ANSWER = 24, GATHER_MICROSECONDS = 500, FRESH = 2 };
 enum { HELLO = FUNCTIONS, NEW_THREAD, END_THREAD, NEXT_CALLBACKS };
 enum { ICD_GET_PLATFORMS = 0, GET_PLATFORM_INFO = 1, GET_FUNCTION = 65 };
 enum { RETURN, CALL };
@@ -42,10 +43,12 @@ struct order {
 // How to repeat a function. Two calls are alike if they agree in `keyed` arguments and spans.
 struct rule {
     uint16_t keyed, narrow;  // a bit for each argument
-    uint8_t exists, urgent;  // An urgent call is sent at once.
+    uint8_t count;           // of its arguments, or 0 if there is no rule
+    uint8_t urgent;          // An urgent call is sent without waiting for the next.
     uint8_t event;           // the argument through which it returns one, if not 0
     uint8_t answer;          // for a query, the first of three: its answer's room, place and size
     uint8_t sets;            // It sets what its first two arguments name, so once is enough.
+    uint8_t releases;        // It releases the event that its first argument names.
     struct span {
         uint8_t pointer, count, unit, keyed;
     } spans[SPANS];
@@ -62,6 +65,9 @@ static struct repeat {
 static word settings[KEYS];  // the key of the latest call that set each thing
 static char unsent[1 << 16];
 static size_t unsent_size;
+static size_t fresh_events[FRESH];  // where the latest lie in `unsent`, if not 0
+static int gathering, has_courier;
+static sem_t courier_bell;
 static word *next_handle, *last_handle;
 
 static word forward(uint32_t function, const word *arguments);
@@ -126,6 +132,26 @@ static int receive(int socket, void *into, size_t size) {
 static void flush(void) {
     send_all(stream, unsent, unsent_size, NULL, 0);
     unsent_size = 0;
+    memset(fresh_events, 0, sizeof fresh_events);
+}
+
+// A system call for each launch would cost more than the launch. So the first goes at once, and
+// those that follow it closely are gathered for the courier.
+static void flush_soon(void) {
+    if (gathering) return;
+    flush();
+    if ((gathering = has_courier)) sem_post(&courier_bell);
+}
+
+static void *run_courier(void *nothing) {
+    for (int busy = 0; busy || !sem_wait(&courier_bell) || errno == EINTR;) {
+        usleep(GATHER_MICROSECONDS);
+        pthread_mutex_lock(&lock);
+        busy = gathering = unsent_size > 0;
+        flush();
+        pthread_mutex_unlock(&lock);
+    }
+    return nothing;
 }
 
 static void append(const void *data, size_t size) {
@@ -154,7 +180,8 @@ static void *run_callbacks(void *nothing) {
 // A forked child starts afresh, with a connection of its own.
 static void forget_parent(void) {
     close(stream), close(memory);
-    stream = -1, unsent_size = 0, next_handle = last_handle = NULL;
+    memset(fresh_events, 0, sizeof fresh_events);
+    stream = -1, unsent_size = gathering = 0, next_handle = last_handle = NULL;
     memset(repeatable, 0, sizeof repeatable), memset(settings, 0, sizeof settings);
     pthread_setspecific(thread_socket, NULL);
     lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
@@ -186,6 +213,8 @@ static void say_hello(void) {
     sigfillset(&all);
     pthread_sigmask(SIG_SETMASK, &all, &before);
     if (!pthread_create(&thread, NULL, run_callbacks, NULL)) pthread_detach(thread);
+    sem_init(&courier_bell, 0, 0);
+    if ((has_courier = !pthread_create(&thread, NULL, run_courier, NULL))) pthread_detach(thread);
     pthread_sigmask(SIG_SETMASK, &before, NULL);
 }
 
@@ -238,7 +267,7 @@ static word key_of(uint32_t function, const word *arguments, int exact) {
 static struct repeat *place_of(word key) { return &repeatable[(key ^ key >> 32) % KEYS]; }
 
 static const struct repeat *recall(uint32_t function, const word *arguments) {
-    for (int exact = 0; function < FUNCTIONS && rules[function].exists && exact < 2; exact++) {
+    for (int exact = 0; function < FUNCTIONS && rules[function].count && exact < 2; exact++) {
         word key = key_of(function, arguments, exact);
         if (key && place_of(key)->key == key) return place_of(key);
     }
@@ -258,18 +287,36 @@ static void answer_again(const struct repeat *earlier, const word *query) {
     if (query[2]) *(word *)query[2] = query[0];
 }
 
+// Most programs release a launch's event at once. If it has not been sent, it need never exist.
+static int withdraw(word event) {
+    for (size_t *at = fresh_events; at < fresh_events + FRESH; at++) {
+        char *place = unsent + *at, *rest = place + sizeof event;
+        if (!*at || memcmp(place, &event, sizeof event)) continue;
+        if (memmem(rest, unsent + unsent_size - rest, &event, sizeof event)) return 0;
+        memset(place, 0, sizeof event), *at = 0;
+        return 1;
+    }
+    return 0;
+}
+
 // Send a call with copies of what it points to, and with the event that it returns.
 static void repeat(struct request *request) {
     const struct rule *rule = &rules[request->function];
     word *arguments = request->arguments;
+    if (rule->releases && withdraw(arguments[0])) return;
+    memset(arguments + rule->count, 0, (ARGUMENTS - rule->count) * sizeof(word));
     word *event = rule->event ? (word *)arguments[rule->event] : NULL;
     if (event) arguments[rule->event] = new_handle();
     for (int i = 0; i < SPANS; i++) request->size += span_size(rule->spans[i], arguments);
     append(request, sizeof *request);
+    if (event) {
+        memmove(fresh_events + 1, fresh_events, (FRESH - 1) * sizeof *fresh_events);
+        fresh_events[0] = unsent_size - (ARGUMENTS - rule->event) * sizeof(word);
+    }
     for (int i = 0; i < SPANS; i++)
         append((void *)arguments[rule->spans[i].pointer], span_size(rule->spans[i], arguments));
     if (event) *event = arguments[rule->event];  // It may be in the wait list too.
-    if (rule->urgent) flush();
+    if (rule->urgent) flush_soon();
 }
 
 // Note what a call sets, and tell whether it was so already. A call that is not `sure` may fail.

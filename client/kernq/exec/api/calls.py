@@ -285,4 +285,4 @@ def counters(kind: type[Object], noun: str, rule: Rule | None = None) -> tuple[H
             call.process.heap.collect(call.waiter)
 
     retain.__name__, release.__name__ = f"clRetain{noun}", f"clRelease{noun}"
-    return Handler(retain, rule), Handler(release, rule)
+    return Handler(retain, rule), Handler(release, rule and rule._replace(releases=True))

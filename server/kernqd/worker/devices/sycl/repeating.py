@@ -55,9 +55,13 @@ class Repeater:
                 stream.drain()
             began, before = perf_counter(), self._ended
             status = status or self._run()
-            self._ended = perf_counter()
-            brief = min(_WAKE_SECONDS + (began - before) * _IDLE_SHARE, _LONGEST_SECONDS)
-            self._tries = _TRIES if self._ended - began < brief else self._tries - 1
+            self._ended = ended = perf_counter()
+            if (over := ended - began - _WAKE_SECONDS) < 0 or over < min(
+                (began - before) * _IDLE_SHARE, _LONGEST_SECONDS
+            ):
+                self._tries = _TRIES
+            else:
+                self._tries -= 1
         else:
             stream.repeated = True
             status = status or self._enqueue()
