@@ -16,9 +16,8 @@ from kernq.exec.device import Device
 
 COMPLETE, RUNNING, SUBMITTED, QUEUED = range(4)
 _MOST_READY = 1 << 14  # Beyond this many commands, the program is held back.
-# A round of so many commands is taken for part of a loop. More may join it while it runs, for as
-# long as they keep coming, so that the device does not idle between two rounds.
-_LOOP_COMMANDS = 16
+# While nobody waits for a round, commands that keep coming join it. The device would otherwise idle
+# between the rounds of a loop.
 _GAP_SECONDS, _LONGEST_OPEN_SECONDS = 0.002, 0.05
 
 Action = Callable[[Device], None]
@@ -162,12 +161,11 @@ class Timeline:
         self._changed.notify_all()
         return events
 
-    def _more_of_loop(self, events: list[Event], began: int) -> list[Event]:
+    def _more(self, began: int) -> list[Event]:
         """Send what the round has so far, and return the commands that join it."""
         if self._awaited or self.failure or self._device.uses_shared_memory:
             return []
-        is_loop = sum(event.commands for event in events[:_LOOP_COMMANDS]) >= _LOOP_COMMANDS
-        if not is_loop or time.monotonic_ns() - began > _LONGEST_OPEN_SECONDS * 1e9:
+        if time.monotonic_ns() - began > _LONGEST_OPEN_SECONDS * 1e9:
             return []
         self._device.flush()
         with self._changed:
@@ -187,7 +185,7 @@ class Timeline:
                 if event.action and not self.failure:
                     statuses[index] = self._attempt(event, event.action, self._device)
                 if event is events[-1]:
-                    events += (more := self._more_of_loop(events, began))
+                    events += (more := self._more(began))
                     actions += [event.action for event in more]
                     statuses += [COMPLETE] * len(more)
             if any(actions) and not self.failure:
