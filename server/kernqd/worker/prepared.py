@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from math import prod
+from itertools import groupby
+from math import ceil, prod
 from operator import le
 from typing import cast
 
@@ -27,12 +28,24 @@ _MOST_KEPT = 256
 class PreparedLaunch:
     launch: interface.Launch
     positions: tuple[int, ...]  # of the arguments that change
-    unpack: Callable[[bytes, int], tuple[bytes, ...]]  # their values, from the run's scalars
-    scalar_bytes: int
+    layout: struct.Struct  # of their values
     weight: float
     """Launches are queued ahead until their weights add up to 1, and then waited for."""
     room: RoomLayout | None = None
     """If it can pause. Then it goes as one slice, which is waited for."""
+
+    def in_a_row(self, order: Sequence[int], step: int, ahead: float) -> int:
+        """Count the steps from this one on that repeat it, and may be queued behind `ahead`."""
+        if self.weight >= 1 or step + 1 == len(order) or order[step + 1] != order[step]:
+            return 1
+        _, row = next(groupby(order[step : step + ceil((1 - ahead) / self.weight)]))
+        return len(list(row))
+
+    def values(self, scalars: bytes, at: int, count: int) -> Sequence[tuple[bytes, ...]]:
+        """Return the changing arguments of so many launches."""
+        if count == 1 or not (size := self.layout.size):
+            return (self.layout.unpack_from(scalars, at),) * count
+        return list(self.layout.iter_unpack(scalars[at : at + count * size]))
 
 
 def prepare(step: Step, kernels: Sequence[LoadedKernel], setting: Setting) -> PreparedLaunch | None:
@@ -47,9 +60,9 @@ def prepare(step: Step, kernels: Sequence[LoadedKernel], setting: Setting) -> Pr
         launch = loaded.kernel.bind(Binding(heap, slots, step).arguments(), grid_of(step.geometry))
         if len(heap.bound) >= _MOST_KEPT:
             heap.bound.clear()
-        layout = scalar_layout(step)
-        prepared = PreparedLaunch(launch, step.scalars, layout.unpack_from, layout.size, weight)
-        heap.bound[key] = prepared
+        prepared = heap.bound[key] = PreparedLaunch(
+            launch, step.scalars, scalar_layout(step), weight
+        )
     prepared.weight = weight
     if loaded.frame:
         prepared.room = room_for(step, loaded, prepared.launch.wave, start.room_bytes)

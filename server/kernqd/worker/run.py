@@ -143,25 +143,26 @@ class Run:
         prepared, steps = self._prepared, len(order)
         try:
             while launch:
-                changes = zip(launch.positions, launch.unpack(scalars, at))  # noqa: B905 (slow)
+                count = launch.in_a_row(order, step, weight)
+                rows = launch.values(scalars, at, count)
+                position[1] = step + count - 1
                 if launch.room:
-                    launch.launch.change(changes)
+                    launch.launch.change(zip(launch.positions, rows[0], strict=True))
                     if not self._try_one_slice(launch, step, at, began):
                         return
                 else:
-                    launch.launch.enqueue(changes)
-                step, at, weight = step + 1, at + launch.scalar_bytes, weight + launch.weight
+                    launch.launch.enqueue(launch.positions, rows)
+                step, at = step + count, at + count * launch.layout.size
+                weight += count * launch.weight
                 if step == steps:
                     break
                 if weight >= 1:
                     drain()
                     if perf_counter() > due:
                         break
-                    position[0], weight = step, 0.0
-                position[1] = step
+                    position[0] = position[1] = step
+                    weight = 0.0
                 launch = prepared.get(order[step]) or self._prepare(order[step])
-            else:
-                position[1] = step - 1
         finally:
             drain()
         self._meter.slice_ended(began, step - self._done)

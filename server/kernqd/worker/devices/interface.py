@@ -71,6 +71,8 @@ class Interior:
 Argument = bytes | Memory | Interior | LocalMemory | None
 """One parameter's value: its own bytes, a pointer, local memory, or a null pointer."""
 
+Rows = Sequence[Sequence[bytes]]
+
 
 @dataclass(frozen=True, slots=True)
 class Grid:
@@ -143,8 +145,8 @@ class Launch(Protocol):
         A slice that starts while no other is in flight runs behind all that `enqueue` has queued.
         """
 
-    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
-        """Make these changes and queue all the groups, which do not pause.
+    def enqueue(self, positions: Sequence[int], rows: Rows) -> None:
+        """Queue all the groups, which do not pause, once for each row of these arguments' values.
 
         Launches that are queued so run in order. `Device.drain` must come before any copy.
         """

@@ -28,6 +28,7 @@ from kernqd.worker.devices.interface import (
     SLICES_IN_FLIGHT,
     Grid,
     Pause,
+    Rows,
 )
 
 _LONGEST_BUDGET = 1e9  # in seconds; as nanoseconds it can still be added to the clock
@@ -174,13 +175,15 @@ class CudaLaunch:
         due = time.monotonic() + budget if budget and alone else None
         return CudaSlice(entry.lanes, lane, count, due)
 
-    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
+    def enqueue(self, positions: Sequence[int], rows: Rows) -> None:
         if (launch := self._whole) is None:
             lane = self._entry.lanes.in_order
             launch = self._whole = self._placed((0, 0, 0), self._grid.groups, lane, False, None)
-        for position, value in changes:
-            self._arguments.values[position].raw = value
-        checked(launch(), Reason.INVALID_LAUNCH)
+        arguments = self._arguments.values
+        for row in rows:
+            for number, value in enumerate(row):
+                arguments[positions[number]].raw = value
+            checked(launch(), Reason.INVALID_LAUNCH)
 
     def _placed(
         self, origin: Triple, groups: Triple, lane: _Lane, timed: bool, pause: Pause | None

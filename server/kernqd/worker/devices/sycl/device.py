@@ -15,7 +15,15 @@ from kernqd.protocol.hardware import DeviceInfo, KernelLimits
 from kernqd.protocol.pausing import Frame
 from kernqd.protocol.signature import Signature, Triple
 from kernqd.worker.devices import interface
-from kernqd.worker.devices.interface import NO_PAUSE, Argument, Grid, Interior, LocalMemory, Pause
+from kernqd.worker.devices.interface import (
+    NO_PAUSE,
+    Argument,
+    Grid,
+    Interior,
+    LocalMemory,
+    Pause,
+    Rows,
+)
 from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.calls import Call, Pointer, Value
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
@@ -161,18 +169,20 @@ class Launch:
             return self._stream.start_box(make, math.prod(groups), budget)
         return self._stream.start_whole(make(self._stream.idle_marks))
 
-    def enqueue(self, changes: Iterable[tuple[int, bytes]]) -> None:
+    def enqueue(self, positions: Sequence[int], rows: Rows) -> None:
         if self._repeater:
-            self._repeater.launch(changes)
+            self._repeater.launch(rows)
             return
         if (call := self._whole) is None:
             marks = self._stream.idle_marks
             call = self._whole = self._call((0, 0, 0), self._grid.groups, None, marks)
-        call.change(changes)
-        self._stream.enqueued.append(call.submit())
-        self._count += 1
+        for row in rows:
+            call.change(zip(positions, row, strict=True))
+            self._stream.enqueued.append(call.submit())
+        self._count += len(rows)
         if self._count >= _OFTEN and not (kernel := self._kernel).device.info.is_gpu:
-            self._repeater = Repeater(self._stream, kernel.handle, call, kernel.has_loops)
+            sizes = dict(zip(positions, map(len, rows[0]), strict=True))
+            self._repeater = Repeater(self._stream, kernel.handle, call, sizes, kernel.has_loops)
 
     def _call(self, origin: Triple, groups: Triple, pause: Pause | None, marks: Pointer) -> Call:
         kernel, grid, values = self._kernel, self._grid, self._arguments.copy()
