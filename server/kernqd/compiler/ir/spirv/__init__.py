@@ -8,6 +8,7 @@ from functools import reduce
 from kernqd.compiler.ir.spirv import (
     asserts,
     calls,
+    fusing,
     host_access,
     isolation,
     linker,
@@ -45,7 +46,8 @@ def demands_of(code: bytes) -> Demands:
 
 
 def for_the_cpu_driver(code: bytes) -> bytes:
-    return write(local_bases.with_hidden_local_bases(calls.with_safe_calls(read(code))))
+    module = local_bases.with_hidden_local_bases(calls.with_safe_calls(read(code)))
+    return write(fusing.with_intrinsic_mads(module))
 
 
 def link(code: bytes) -> bytes:

@@ -280,6 +280,7 @@ class Std(IntEnum):
     FRACT = 30
     FREXP = 31
     LGAMMA_R = 36
+    MAD = 42
     MODF = 45
     REMQUO = 52
     SINCOS = 58
