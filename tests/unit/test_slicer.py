@@ -144,7 +144,7 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
     span = tuple(sorted(chance.sample(range(total + 1), 2))) if part else (0, total)
     slots = wave + 1 + chance.randrange(wave + 2)
     options = {"wave": wave, "target": target, "max_box": max_box, "max_size": max_size}
-    options |= {"paces": is_ptx, "chains": is_ptx}
+    options |= {"chains": is_ptx}
     slicer = PausingSlicer(
         groups, slots=slots, polls=polls, span=span, stoppable=stoppable, **options
     )
@@ -223,7 +223,7 @@ def test_without_a_clock_fuel_is_tuned_to_the_target():
 
 def test_a_crowded_wave_is_paced_to_the_target_with_a_slice_always_waiting():
     options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
-    slicer = PausingSlicer((8, 1, 1), slots=8, paces=True, chains=True, **options)
+    slicer = PausingSlicer((8, 1, 1), slots=8, chains=True, **options)
     slicer.todo.clear()
     slicer.hold(list(everyone := np.arange(8)), 0.0)
     running = slicer.take()

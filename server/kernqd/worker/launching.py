@@ -147,7 +147,7 @@ class Launching:
             loaded.items_per_second = 0.0
         groups, slots = self._step.geometry.groups, room.layout.slots
         is_ptx, options = setting.config.device.form is Form.PTX, self._options(launch)
-        slicer = PausingSlicer(groups, slots=slots, paces=is_ptx, chains=is_ptx, **options)
+        slicer = PausingSlicer(groups, slots=slots, chains=is_ptx, **options)
         hidden = loaded.stateful and loaded.signature.uses_state
         hidden |= bool(loaded.frame and loaded.frame.reads_clock)
         written = None if hidden else [(slot.memory, 0, slot.size) for slot in setting.slots]

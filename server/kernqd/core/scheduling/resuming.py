@@ -19,6 +19,7 @@ _FIRST_FUEL = 1 << 14
 _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
+_FEW_WAVES = 16
 _FREE = -1
 
 
@@ -42,17 +43,18 @@ class PausingSlicer(Slicer):
         groups: Triple,
         *,
         slots: int,
-        paces: bool = False,
         chains: bool = False,
         **options: Any,
     ) -> None:
         """There must be a slot for each group, or more than a wave of them.
 
-        A GPU favours its oldest groups, which would end early and leave it unevenly filled. So
-        where the device `paces`, a crowded single wave gets equal work in a slice, not equal time.
-
         Where it `chains`, a slice can wait on the device behind the running one, and may name
         groups that end meanwhile. Only one of the two has fresh groups, which claim slots.
+        Such a GPU also favours its oldest groups, which would end early and leave it unevenly
+        filled. So there a crowded single wave gets equal work in a slice, not equal time.
+
+        Elsewhere slices do not overlap, and units would idle while the last groups of one end. So
+        one of few waves is given more groups than it has time for, and ends by pausing.
         """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
@@ -68,8 +70,9 @@ class PausingSlicer(Slicer):
         self._starving = self._stalled = False
         self._fuel = None if self._stoppable else _FIRST_FUEL
         is_crowded = self._wave / 2 < self.total <= self._wave
-        self._looks = _FIRST_LOOKS if paces and is_crowded and not self._polls else 0
+        self._looks = _FIRST_LOOKS if chains and is_crowded and not self._polls else 0
         self._chains = chains and not self._polls
+        self._overfills = self._stoppable and not (chains or self._polls)
         self._ordered: list[bool] = []  # for each such slice in flight, whether it has fresh groups
         self._few_end = False
         self._overlaps = slots >= min(self.total, 2 * self._wave + 2)
@@ -95,14 +98,15 @@ class PausingSlicer(Slicer):
         if in_flight and self._ordered:
             may_chain = self._chains and not self.stepping and self.round_is_over
             return may_chain and bool(self.occupied.size) and (self._few_end or not self.todo)
-        if self.occupied.size:
+        if self.occupied.size or self._surplus():
             return not in_flight
         return super().has_next(in_flight) and (self._overlaps or not in_flight)
 
     def take(self) -> Slice:
         if not (slots := self.occupied).size:
-            budget = self._target * PATIENCE if self._stoppable else None
-            return super().take()._replace(budget=budget, fuel=self._fuel)
+            surplus = self._surplus()
+            budget = self._target * (1 if surplus else PATIENCE) if self._stoppable else None
+            return self._take(self._size + surplus)._replace(budget=budget, fuel=self._fuel)
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)
         wanted = np.sort(np.concatenate([paused, fresh]))
@@ -125,7 +129,7 @@ class PausingSlicer(Slicer):
             budget = self._target * _PACED_PATIENCE
             return Slice(first, stop - first, origin, box, budget, None, orders, self._looks)
         # Short groups are given time to end, so that slices can be queued ahead again.
-        budget = self._target * (PATIENCE if self._size >= 2 * self._wave else 1)
+        budget = self._target * (PATIENCE if self._size >= 2 * self._wave and not self._surplus() else 1)
         timed = budget if self._stoppable else None
         return Slice(first, stop - first, origin, box, timed, self._fuel, orders)
 
@@ -170,6 +174,11 @@ class PausingSlicer(Slicer):
         self.held[: len(groups)] = groups
         self._clock = seconds
 
+    def _surplus(self) -> int:
+        """Count the groups to add to a slice, so that none of the device idles at its end."""
+        few = self._overfills and self._size < _FEW_WAVES * self._wave and self._clock
+        return self._size + 2 * self._wave if few else 0
+
     def _orders_in_force(self, slice: Slice) -> NDArray[np.uint32]:
         """Return an ended slice's orders, less those for groups that had ended before it."""
         if slice.orders is None:
@@ -186,7 +195,7 @@ class PausingSlicer(Slicer):
             return slots, 0
         if self._stoppable and not self._starving:
             # No more than a wave can be running when the time is up.
-            count = self._size + max(0, wave - len(slots))
+            count = self._size + self._surplus() + max(0, wave - len(slots))
             return slots, count if free > wave else min(count, free)
         # Groups that wait for each other all get their turn, whatever order the driver prefers.
         count = min(free, wave if self._starving else max(0, wave - len(slots)))

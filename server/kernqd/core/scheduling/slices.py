@@ -107,8 +107,10 @@ class Slicer:
         return bool(self.todo) and (in_flight == 0 or self._steady)
 
     def take(self) -> Slice:
+        return self._take(self._size)
+
+    def _take(self, wanted: int) -> Slice:
         start, stop = self.todo[0]
-        wanted = self._size
         if stop - start <= wanted * 1.25 and wanted > self._wave:
             wanted = stop - start  # Leave no crumb behind.
         origin, box = self._box(start, min(wanted, stop - start, self._max_size), stop - start)
