@@ -129,7 +129,9 @@ class PausingSlicer(Slicer):
             budget = self._target * _PACED_PATIENCE
             return Slice(first, stop - first, origin, box, budget, None, orders, self._looks)
         # Short groups are given time to end, so that slices can be queued ahead again.
-        budget = self._target * (PATIENCE if self._size >= 2 * self._wave and not self._surplus() else 1)
+        budget = self._target * (
+            PATIENCE if self._size >= 2 * self._wave and not self._surplus() else 1
+        )
         timed = budget if self._stoppable else None
         return Slice(first, stop - first, origin, box, timed, self._fuel, orders)
 

@@ -39,7 +39,7 @@ _NEGATED = _both_ways((_U_LT, _U_GE), (_U_LE, _U_GT), (_S_LT, _S_GE), (_S_LE, _S
 _NEGATED[Op.I_EQUAL] = Op.I_NOT_EQUAL
 
 
-class _Count(NamedTuple):
+class Count(NamedTuple):
     """A loop goes from `start` to `limit` by `step`. None of the three changes within it."""
 
     start: int
@@ -49,6 +49,9 @@ class _Count(NamedTuple):
     subtracts: bool
     rises: bool
     is_late: bool  # The counter is tested after its step.
+    counter: int  # its phi
+    comparison: int
+    block: int  # whose jump goes by the comparison
 
 
 class Bounds:
@@ -58,6 +61,9 @@ class Bounds:
 
     def __contains__(self, loop: Loop) -> bool:
         return loop in self._counts
+
+    def __getitem__(self, loop: Loop) -> Count:
+        return self._counts[loop]
 
     @property
     def cover_kernel(self) -> bool:
@@ -76,7 +82,7 @@ class Bounds:
             code, code.size(Op.I_MUL, total, self._turns(code, read, self._counts[loop]))
         )
 
-    def _turns(self, code: Writer, read: Callable[[int], int], count: _Count) -> int:
+    def _turns(self, code: Writer, read: Callable[[int], int], count: Count) -> int:
         def widened(value: int, is_signed: bool) -> int:
             if self._bits(value) == 64:
                 return read(value)
@@ -104,14 +110,14 @@ class Bounds:
         )
         return code.choose(ends, code.add(_capped(code, turns), two), code.number(_PLENTY))
 
-    def _find(self, loop: Loop) -> Iterator[_Count]:
+    def _find(self, loop: Loop) -> Iterator[Count]:
         body = self._body
         for label in sorted(loop.own_blocks):
             op, operands, _, _ = body.blocks[label][-1]
             if op == Op.BRANCH_CONDITIONAL and body.dominators.dominates(label, loop.latches[0]):
                 stays = [target in loop.blocks for target in operands[1:3]]
                 for test, holds in self._implied(operands[0], stays[0]) if not all(stays) else ():
-                    yield from self._read(loop, test, holds)
+                    yield from self._read(loop, label, test, holds)
 
     def _implied(self, condition: int, holds: bool) -> Iterator[tuple[int, bool]]:
         """Yield what is known when a condition is true, or when it is false."""
@@ -131,7 +137,7 @@ class Bounds:
             if is_false and jump.op == Op.BRANCH_CONDITIONAL:
                 yield from self._implied(jump.operands[0], jump.operands[1] != block)
 
-    def _read(self, loop: Loop, comparison: int, holds: bool) -> Iterator[_Count]:
+    def _read(self, loop: Loop, block: int, comparison: int, holds: bool) -> Iterator[Count]:
         """Yield how a loop counts, if it goes on only while this comparison `holds`."""
         body = self._body
 
@@ -157,7 +163,8 @@ class Bounds:
                     if (unit := body.module.integer(step)) not in (1, (1 << self._bits(own)) - 1):
                         continue
                     rises = (unit == 1) != subtracts
-                yield _Count(start, limit, step, test, subtracts, rises, counter == following)
+                way = test, subtracts, rises, counter == following
+                yield Count(start, limit, step, *way, phi.result, comparison, block)
 
     def _bits(self, value: int) -> int:
         return self._body.type_of(value).operands[0]

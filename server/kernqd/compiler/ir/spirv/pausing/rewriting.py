@@ -20,6 +20,7 @@ from kernqd.compiler.ir.spirv.pausing.body import Body, Decorations, incoming
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.frames import Frames, Variable
 from kernqd.compiler.ir.spirv.pausing.plan import Party, Phase, Plan, Stop
+from kernqd.compiler.ir.spirv.pausing.runs import Run, runs
 from kernqd.compiler.ir.spirv.pausing.scheduler import ENDED, Scheduler
 from kernqd.compiler.ir.spirv.pausing.state import State
 from kernqd.compiler.ir.spirv.pausing.values import Values
@@ -55,6 +56,9 @@ class Rewriter:
         self._frames = Frames(code, body, values, state, self._decorations)
         self._scheduler = Scheduler(code, body, plan, state, self._frames)
         self._phases = {stop: phase for phase in plan.phases for stop in phase.stops}
+        self._runs = runs(code, body, values, plan, bounds)
+        self._ending = {run.count.block: run for run in self._runs.values()}
+        self._tested = {run.count.comparison: run for run in self._runs.values()}
         self._heads = {loop.head: loop for loop in body.loops}
         self._openings = {label: self._new_id() for label in plan.stops}
         """Where a block's own instructions begin, after its stop."""
@@ -194,6 +198,8 @@ class Rewriter:
     def _enter(self, copy: _Copy, loop: Loop, route: int | None = None) -> None:
         if loop in copy.routes:
             copy.routes[loop].set(route or self._small(0))
+        if loop in self._runs:
+            self._runs[loop].begin(self._scheduler.fuel[None], self._anew(copy))
         self._code.do(Op.BRANCH, copy(loop.head))
 
     def _write_block(self, copy: _Copy, label: int) -> None:
@@ -215,6 +221,8 @@ class Rewriter:
         for instruction in inside:
             result = instruction.result
             written = self._with_inputs(instruction, read)._replace(result=copy(result))
+            if run := self._tested.get(result):
+                written = body.module.renamed(written, {read(run.count.limit): run.end.get()})
             (hints if written.op == Op.LOOP_MERGE else code.body).append(written)
             self._decorations.copy(result, written.result)
             if result in self._variables:
@@ -225,12 +233,29 @@ class Rewriter:
         elif last.op == Op.BRANCH:
             self._jump(copy, label, last.operands[0], read, hints)
         else:
-            edges = {target: self._new_id() for target in body.flow[label] if body.phis(target)}
+            run = self._ending.get(label)
+            edges = {each: self._new_id() for each in body.flow[label] if run or body.phis(each)}
             fork = self._with_inputs(last, lambda each: edges.get(each) or read(each))
             code.body += [*hints, fork]
             for target, edge in edges.items():
                 code.label(edge)
+                if run:
+                    self._end_run(run, target, defined)
                 self._jump(copy, label, target, self._reader(copy, defined), [])
+
+    def _end_run(self, run: Run, target: int, defined: set[int]) -> None:
+        """On the way out of its loop, stop instead if the run was cut short."""
+        loop, copy = run.stop.loop, self._original
+        if loop and target not in loop.blocks:
+            with self._code.when(run.was_cut(self._anew(copy))):
+                if run.count.is_late:
+                    self._move(loop.latches[0], loop.head, self._reader(copy, defined))
+                self._stop(run.stop)
+
+    def _anew(self, copy: _Copy) -> _Reader:
+        """Return a function that gives a value which is fixed, or lasts over a stop."""
+        read, is_fixed = self._reader(copy, set()), self._values.is_fixed
+        return lambda value: self._frames.fixed(value) if is_fixed(value) else read(value)
 
     def _stays(self, label: int, instruction: Instruction) -> bool:
         body, (op, operands, _, _) = self._body, instruction
@@ -270,6 +295,8 @@ class Rewriter:
         loop, stop = self._heads.get(target), self._plan.stops.get(target)
         if not loop:
             code.body += [*hints, Instruction(Op.BRANCH, (copy(target),))]
+        elif loop in self._runs and source in loop.blocks:
+            code.do(Op.BRANCH, copy(target))
         elif stop and source in loop.blocks and copy.counts_fuel:
             self._check(copy, stop, lambda: self._enter(copy, loop))
         else:
