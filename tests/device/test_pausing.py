@@ -12,7 +12,9 @@ import pytest
 
 from kernqd.compiler import child, retarget
 from kernqd.compiler.ir.spirv import pausing
+from kernqd.compiler.ir.spirv.pausing import rewriting
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
+from kernqd.compiler.ir.spirv.pausing.runs import runs
 from kernqd.protocol.pausing import MAX_FUEL
 from tests.support import pausable_kernels as kernels
 from tests.support.pausing import Pausable
@@ -149,3 +151,40 @@ def test_a_counter_that_wraps_or_many_short_loops_still_pause(cpu, loop):
     arguments, grid = [cpu.zeros(4), np.int32(10).tobytes()], grid_of((1, 1, 1), (4, 1, 1))
     with pytest.raises(AssertionError, match="it never ends"):
         pausable.run(arguments, grid, itertools.repeat(5000), most_slices=20)
+
+
+_BODY = "x = (x ^ x >> 7) * 2654435761u + (uint)i;"
+PAID_AHEAD = {  # each with the values of its counter, for a given n
+    f"for (int i = 0; i < n; i++) {_BODY}": range,
+    f"for (int i = -n; n > i; i++) {_BODY}": lambda n: range(-n, n),
+    f"for (long i = 5; i != n + 5L; i++) {_BODY}": lambda n: range(5, n + 5),
+    f"for (uint i = -n; i != n; i++) {_BODY}": lambda n: range(-n, n),
+    f"for (uint i = ~n; i < ~0u; i++) {_BODY}": lambda n: range(~n, -1),
+    f"for (int i = INT_MAX - n; i < INT_MAX; i++) {_BODY}": lambda n: range(2**31 + ~n, 2**31 - 1),
+    f"int i = 3; do {{ {_BODY} }} while (++i < n);": lambda n: range(3, max(n, 4)),
+    f"uint i = ~n; do {{ {_BODY} }} while (++i != 0);": lambda n: range(~n, 0),
+    f"for (int j = 0; j < n; j += 9) for (int i = j; i < n; i++) {_BODY}": lambda n: [
+        i for j in range(0, n, 9) for i in range(j, n)
+    ],
+}
+
+
+@pytest.mark.parametrize("loop", PAID_AHEAD)
+def test_a_loop_that_pays_for_its_turns_ahead_makes_each_once(cpu, loop, monkeypatch):
+    made = cpu.translate(f"""kernel void k(global uint *out, int n) {{
+        uint x = get_global_id(0) + 1;
+        {loop}
+        out[get_global_id(0)] = x;
+    }}""")
+    found = []
+    monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
+    pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
+    assert len(found[0]) == 1
+    for n, fuel in itertools.product((0, 1, 2, 47), (1, 30, 200)):
+        expected = np.arange(1, 41, dtype=np.uint32)
+        for i in PAID_AHEAD[loop](n):
+            expected = (expected ^ expected >> 7) * np.uint32(2654435761) + np.uint32(i % 2**32)
+        out = cpu.zeros(40)
+        pauses = pausable.run([out, np.int32(n).tobytes()], grid, itertools.repeat(fuel))
+        np.testing.assert_array_equal(fetch(out, 40), expected)
+        assert pauses or n < 47
