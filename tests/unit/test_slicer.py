@@ -162,6 +162,9 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
                 break
             flight.append((slicer.take(), np.flatnonzero(slicer.held < 0).tolist()))
             assert flight[-1][0].orders is not None or len(flight) == 1
+        if len(flight) == 2 and flight[1][0].is_apart:
+            named = [{*(p.first + np.flatnonzero(p.orders != LEAVE))} for p, _ in flight]
+            assert named[0].isdisjoint(named[1])
         piece, free = flight.pop(0)
         assert all(0 < n <= most for n, most in zip(piece.groups, max_box, strict=True))
         box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
@@ -221,15 +224,18 @@ def test_without_a_clock_fuel_is_tuned_to_the_target():
     assert max(lengths) <= 0.02 < 1.01 * lengths[-1]
 
 
-def test_a_crowded_wave_is_paced_to_the_target_with_a_slice_always_waiting():
+def test_the_halves_of_a_crowded_wave_get_equal_work_and_are_paced_to_the_target():
     options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
     slicer = PausingSlicer((8, 1, 1), slots=8, chains=True, **options)
     slicer.todo.clear()
-    slicer.hold(list(everyone := np.arange(8)), 0.0)
-    running = slicer.take()
-    for _ in range(20):
+    slicer.hold(list(range(8)), 0.0)
+    running, half, work = slicer.take(), np.arange(4), {0: 0, 4: 0}
+    for _ in range(40):
         assert slicer.has_next(1)
-        waiting, seconds = slicer.take(), min(running.looks * 1e-3, running.budget)
-        slicer.settle(running, seconds, Outcome(everyone[:0], everyone, np.full(8, -1)))
+        waiting, seconds = slicer.take(), min(running.looks * 0.5e-3, running.budget)
+        assert waiting.is_apart
+        slicer.settle(running, seconds, Outcome(half[:0], half, np.full(8, -1)))
+        work[running.first] += running.looks
         running = waiting
     assert running.looks == 20
+    assert work[0] == work[4]

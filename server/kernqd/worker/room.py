@@ -40,8 +40,9 @@ class Room:
             self._has_owners = ordered
         self._slices += 1
         first_key = 1 + self._slices % SLICES_IN_FLIGHT * MAX_STOPPABLE_GROUPS
+        follows = bool(ahead) and not slice.is_apart
         self._last = Pause(
-            self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks, base, bool(ahead)
+            self.memory, self.layout, first_key, ordered, slice.fuel, slice.looks, base, follows
         )
         return self._last
 

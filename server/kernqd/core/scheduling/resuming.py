@@ -20,6 +20,7 @@ _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
 _FEW_WAVES = 16
+HALVES = 2
 _FREE = -1
 
 
@@ -52,6 +53,7 @@ class PausingSlicer(Slicer):
         groups that end meanwhile. Only one of the two has fresh groups, which claim slots.
         Such a GPU also favours its oldest groups, which would end early and leave it unevenly
         filled. So there a crowded single wave gets equal work in a slice, not equal time.
+        Its halves take turns, so that each fills the device while the other's last groups end.
 
         Elsewhere slices do not overlap, and units would idle while the last groups of one end. So
         one of few waves is given more groups than it has time for, and ends by pausing.
@@ -75,6 +77,8 @@ class PausingSlicer(Slicer):
         self._overfills = self._stoppable and not (chains or self._polls)
         self._ordered: list[bool] = []  # for each such slice in flight, whether it has fresh groups
         self._few_end = False
+        self._latest = range(0)  # the groups that the latest slice with orders names lie in this
+        self._round_looks, self._round_seconds = self._looks, 0.0
         self._overlaps = slots >= min(self.total, 2 * self._wave + 2)
         if self._polls and not self._stoppable:
             # A group with no slot runs on, and might wait for ever for one that has paused.
@@ -96,7 +100,7 @@ class PausingSlicer(Slicer):
 
     def has_next(self, in_flight: int) -> bool:
         if in_flight and self._ordered:
-            may_chain = self._chains and not self.stepping and self.round_is_over
+            may_chain = self._chains and not self.stepping and (self.round_is_over or self._paced)
             return may_chain and bool(self.occupied.size) and (self._few_end or not self.todo)
         if self.occupied.size or self._surplus():
             return not in_flight
@@ -110,14 +114,18 @@ class PausingSlicer(Slicer):
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)
         wanted = np.sort(np.concatenate([paused, fresh]))
-        if self._next <= wanted[-1]:
+        last, self._round_looks = wanted[-1], self._round_looks if self._next else self._looks
+        if self._next <= last:
             wanted = wanted[np.searchsorted(wanted, self._next) :]
+        wanted = wanted[: -(-self.total // HALVES)] if self._paced else wanted
         first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
         stop = first + math.prod(box)
-        self._next = stop if stop <= wanted[-1] else 0
+        named = range(wanted[0], min(stop, wanted[-1] + 1)) if self._paced else range(first, stop)
+        is_apart = named.start >= self._latest.stop or named.stop <= self._latest.start
+        self._latest, self._next = named, named.stop if named.stop <= last else 0
 
         orders = np.full(stop - first, LEAVE, np.uint32)
-        inside = (first <= paused) & (paused < stop)
+        inside = (named.start <= paused) & (paused < named.stop)
         orders[paused[inside] - first] = FIRST_SLOT + slots[inside]
         inside = (first <= fresh) & (fresh < stop)
         orders[fresh[inside] - first] = FRESH
@@ -125,9 +133,9 @@ class PausingSlicer(Slicer):
         self._ordered.append(bool(inside.any()))
         if self.stepping:
             return Slice(first, stop - first, origin, box, None, 1, orders)
-        if self._looks and len(paused) == self.total:
-            budget = self._target * _PACED_PATIENCE
-            return Slice(first, stop - first, origin, box, budget, None, orders, self._looks)
+        if self._paced:
+            budget, looks = self._target * _PACED_PATIENCE, self._round_looks
+            return Slice(first, stop - first, origin, box, budget, None, orders, looks, is_apart)
         # Short groups are given time to end, so that slices can be queued ahead again.
         budget = self._target * (
             PATIENCE if self._size >= 2 * self._wave and not self._surplus() else 1
@@ -163,9 +171,7 @@ class PausingSlicer(Slicer):
         if offered := int(np.count_nonzero(fresh)):
             self._learn(offered, int(np.count_nonzero(fresh & ended)), seconds)
         if slice.looks and not count:
-            self._looks = max(
-                1, round(slice.looks * min(GROWTH, self._target / max(seconds, 1e-7)))
-            )
+            self._pace(slice, seconds)
         if self._fuel and outcome.paused.size:
             waves = math.ceil(np.count_nonzero(ran) / self._wave)
             fitting = self._fuel * min(GROWTH, self._target * waves / max(seconds, 1e-7))
@@ -175,6 +181,18 @@ class PausingSlicer(Slicer):
         """Put groups in the first slots, as if they had paused there after so long."""
         self.held[: len(groups)] = groups
         self._clock = seconds
+
+    @property
+    def _paced(self) -> bool:
+        return bool(self._looks) and not self.stepping and len(self.occupied) == self.total
+
+    def _pace(self, slice: Slice, seconds: float) -> None:
+        """Tune the work that each group gets by the time that a round of them all has taken."""
+        assert slice.orders is not None
+        self._round_seconds += seconds
+        if slice.first + np.flatnonzero(slice.orders != LEAVE)[-1] == self.held.max():
+            growth = min(GROWTH, self._target / max(self._round_seconds, 1e-7))
+            self._looks, self._round_seconds = max(1, round(slice.looks * growth)), 0.0
 
     def _surplus(self) -> int:
         """Count the groups to add to a slice, so that none of the device idles at its end."""

@@ -36,6 +36,7 @@ class Slice(NamedTuple):
     fuel: int | None = None  # Groups pause after so much; without it, at the end of the budget.
     orders: NDArray[np.uint32] | None = None  # as in `kernqd.protocol.pausing`
     looks: int = 0  # If set, work-items pause at this look at the time, even within the budget.
+    is_apart: bool = False  # It shares no group with the slice before it, so the two may overlap.
 
 
 class WaveLimit(NamedTuple):
