@@ -128,7 +128,9 @@ class Arrays:
             return None
         placed = PlacedArray(name, host, True, True, True, number=len(self.all), step=self._step)
         self.all.append(placed)
-        self._places[key], self._written_now[key] = placed, (placed, name)
+        self._places[key] = placed
+        if self._read_now:  # Otherwise no array of this step has two places.
+            self._written_now[key] = (placed, name)
         return placed.number
 
     def finish(self, several_steps: bool) -> list[PlacedArray]:

@@ -25,6 +25,8 @@ def packed(rng):
 @pytest.mark.parametrize("seed", range(40))
 def test_each_member_is_found_at_its_start_and_takes_its_own_results(seed):
     pack, arrays, starts, chunks = packed(np.random.default_rng(seed))
+    pack.copy_to(memoryview(copy := bytearray(pack.size)))
+    assert copy == pack.get(0, pack.size)
     device = bytearray(b"".join(pack.get(low, high - low) for low, high in chunks))
     assert len(device) == pack.size
     right = [array + 1 for array in arrays]

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernq.errors import Error, Reason, invalid
-from kernq.session.host import Data, HostArray, copy_bytes, described_dtype
+from kernq.session.host import Data, HostArray, described_dtype
 from kernq.session.pack import Pack
 from kernq.session.transfer import Mover, Span
 from kernq.session.updates import Updates
@@ -89,7 +89,7 @@ class Delivery:
         for (index, array), start in zip(inline.items(), offsets, strict=False):
             place = window.memory[start : start + array.host.size]
             if array.upload:
-                copy_bytes(place, array.host.view(0, len(place)))
+                array.host.copy_to(place)
             if array.download:
                 self._results[index] = [place]
         return 0

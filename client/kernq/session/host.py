@@ -62,22 +62,22 @@ def described_dtype(layout: Layout, description: str) -> np.dtype[Any]:
 class HostArray:
     """Nothing is copied whole, so a memory-mapped file may be larger than memory."""
 
-    __slots__ = ("_bytes", "array", "dtype", "extent", "size")
+    __slots__ = ("array", "dtype", "extent", "flat", "size")
 
     def __init__(self, array: Array, subject: str) -> None:
         self.array, self.size = array, array.nbytes
         self.dtype = dtype = array.dtype
-        self._bytes: memoryview | None = None  # its own, if they are laid out as they travel
+        self.flat: memoryview | None = None  # its own bytes, if they lie as they travel
         if dtype in COMMON_DTYPES:
             if array.flags.c_contiguous and self.size:
-                self._bytes = array.data.cast("B")
+                self.flat = array.data.cast("B")
         else:
             self.dtype, base = wire_dtype(dtype, subject), array.base
             # In a view of some fields, what looks like padding is the other fields.
             of_other = isinstance(base, np.ndarray) and base.dtype.fields and base.dtype != dtype
             if array.flags.c_contiguous and dtype == self.dtype and not (dtype.fields and of_other):
-                self._bytes = array.reshape(-1).view(np.uint8).data
-        if (own := self._bytes) and not own.readonly:  # This way is four times as quick.
+                self.flat = array.reshape(-1).view(np.uint8).data
+        if (own := self.flat) and not own.readonly:  # This way is four times as quick.
             low = ctypes.addressof(_first_byte(own))
             self.extent = (low, low + self.size)
             """The addresses between which all of its bytes lie."""
@@ -98,11 +98,14 @@ class HostArray:
         """Return the contents as they are now, whatever the caller does to them."""
         return HostArray(self.array.copy(), "") if _may_change(self.array) else self
 
+    def copy_to(self, target: memoryview) -> None:
+        copy_bytes(target, self.view(0, self.size))
+
     def get(self, offset: int, size: int) -> bytes:
         return self.view(offset, size).tobytes()
 
     def put(self, offset: int, data: Data) -> None:
-        if own := self._bytes:
+        if own := self.flat:
             if len(data) < _LONG_COPY:
                 own[offset : offset + len(data)] = data
             else:
@@ -120,8 +123,8 @@ class HostArray:
 
     def view(self, offset: int, size: int) -> memoryview:
         """These bytes: the array's own if it is laid out so, and else a copy."""
-        if self._bytes:
-            return self._bytes[offset : offset + size]
+        if self.flat:
+            return self.flat[offset : offset + size]
         first, items = self._items(offset, size, fetch=True)
         skip = offset - first * self.dtype.itemsize
         return items.view(np.uint8)[skip : skip + size].data

@@ -51,12 +51,19 @@ class Pack:
     def snapshot(self) -> HostArray:
         return HostArray(np.frombuffer(self.get(0, self.size), np.uint8), "")
 
+    def copy_to(self, target: memoryview) -> None:
+        for start, data, gap in zip(
+            self.starts, self._contents(self.members), self._gaps, strict=True
+        ):
+            target[start : (stop := start + len(data))] = data
+            target[stop : stop + len(gap)] = gap
+
     def get(self, offset: int, size: int) -> bytes:
         """Whole members are joined, since a chunk has few that it takes only a part of."""
         first, last = self._touched(offset, size)
         members = self.members[first:last]
         parts: list[Data] = [b""] * (2 * len(members))
-        parts[::2] = [bytes(m.size) if self._blank else m.view(0, m.size) for m in members]
+        parts[::2] = self._contents(members)
         parts[1::2] = self._gaps[first:last]
         skip = offset - self.starts[first]
         return b"".join(parts)[skip : skip + size]
@@ -65,13 +72,15 @@ class Pack:
 
     def put(self, offset: int, data: Data) -> None:
         whole = memoryview(data)
-        first, last = self._touched(offset, len(whole))
+        first, last = self._touched(offset, size := len(whole))
         places = zip(
             self.members[first:last], self.starts[first:], self._gaps[first:], strict=False
         )
         for number, (member, start, gap) in enumerate(places, first):
             stop = (start := start - offset) + member.size
-            if start >= 0:
+            if start >= 0 and stop <= size and member.flat:
+                member.flat[:] = whole[start:stop]
+            elif start >= 0:
                 member.put(0, whole[start:stop])
             elif stop > 0:
                 member.put(-start, whole[:stop])
@@ -87,6 +96,11 @@ class Pack:
             member, start = self.members[number], self.starts[number] - offset
             if start + member.size > 0:
                 yield member, max(0, -start), whole[max(0, start) : start + member.size]
+
+    def _contents(self, members: Sequence[HostArray]) -> list[Data]:
+        if self._blank:
+            return [bytes(member.size) for member in members]
+        return [member.flat or member.view(0, member.size) for member in members]
 
     def _touched(self, offset: int, size: int) -> tuple[int, int]:
         """The range of the members that have some of these bytes, in them or in their gaps."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import struct
 from collections.abc import Sequence
 
 from kernq.errors import Error, Reason
@@ -73,8 +74,11 @@ class Binding:
         return Interior(memory, view.offset) if view.offset and view.size else memory
 
     def _table(self, pointers: Pointers, parameter: int) -> Argument:
-        rows = [self._address(view, parameter, row) for row, view in enumerate(pointers.rows)]
-        self._tables.append(table := self._heap.holding(b"".join(map(pack, rows))))
+        if self._space:
+            rows = [self._address(view, parameter, row) for row, view in enumerate(pointers.rows)]
+        else:
+            rows = [self._slots[view.slot].memory.address + view.offset for view in pointers.rows]
+        self._tables.append(table := self._heap.holding(struct.pack(f"<{len(rows)}Q", *rows)))
         if not self._space:
             return table.memory
         self._origins.append((parameter, -1, 0))
