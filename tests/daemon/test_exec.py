@@ -7,6 +7,7 @@ import subprocess
 import sys
 from collections import Counter
 
+import numpy as np
 import pytest
 
 from kernq._buffer import zeros
@@ -67,6 +68,39 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
     out, _ = run(daemon, calls("buffers", "events", "programs", "family"))
     assert out == "said 42\nright\n"
     eventually(lambda: is_empty(gpu))
+
+
+def test_a_loop_keeps_its_order_and_its_events(daemon):
+    assert run(daemon, calls("loops"))[0] == "right\n"
+
+
+def test_sub_groups_work_and_a_second_run_compiles_nothing(daemon):
+    assert run(daemon, calls("sub_groups"))[0] == "right\n"
+    compiled = daemon.settled().events("compiled")
+    assert run(daemon, calls("sub_groups"))[0] == "right\n"
+    assert daemon.settled().events("compiled") == compiled != []
+
+
+def test_a_program_gets_its_users_share(new_daemon, backend):
+    daemon = new_daemon(backend)
+    tokens = [daemon.user("add", name, "--weight", n) for name, n in (("ada", 1), ("bo", 3))]
+    daemon.start()
+    started = [programs.start(daemon, calls("endless"), KERNQ_TOKEN=token) for token in tokens]
+    users = [daemon.connect(token=token) for token in tokens]
+
+    def seconds():
+        return np.array([user.usage()[0].device_seconds for user in users])
+
+    try:
+        eventually(lambda: seconds().min() > 0.5, 100)
+        before = seconds()
+        eventually(lambda: (seconds() - before).sum() > 4)
+        light, heavy = seconds() - before
+    finally:
+        for process in started:
+            process.terminate()
+            process.communicate(timeout=60)
+    assert 2 < heavy / light < 4.5
 
 
 def test_a_buffer_may_be_over_max_allocation(new_daemon, backend):
@@ -160,15 +194,6 @@ def test_the_streams_the_arguments_and_the_status_are_the_programs(daemon):
 def test_without_a_compiler_it_says_what_to_install(daemon, tmp_path):
     _, err = run(daemon, ["true"], code=125, CC="no-cc", XDG_CACHE_HOME=str(tmp_path))
     assert "Install a C compiler" in err
-
-
-def test_a_program_without_spirv_is_told_how_to_get_some(daemon, tmp_path):
-    """The comment stands for the name of the section in which icpx puts such code."""
-    (program := tmp_path / "aot").write_text(
-        "#!/bin/sh\nexit 1 # __CLANG_OFFLOAD_BUNDLE__sycl-spir64_gen\n"
-    )
-    program.chmod(0o755)
-    assert "Add spir64 to its -fsycl-targets" in run(daemon, [program], code=1)[1]
 
 
 def test_memory_that_is_released_can_be_had_again(new_daemon, backend):

@@ -4,7 +4,7 @@ import re
 
 import pytest
 
-from tests.support.programs import run, sycl
+from tests.support.programs import compile_sycl, find_icpx, run, sycl
 
 
 @pytest.fixture(scope="session")
@@ -114,3 +114,17 @@ def test_a_debug_build_runs_and_its_assert_is_named(daemon, extras, tmp_path):
         _, err = run(daemon, [binary, "assert"], *options, code=2)
         assert "Work-item 17 of kernel 'main::Insist' stopped" in err
         assert "i[0] != 17" in err
+
+
+@pytest.mark.skipif(not find_icpx(), reason="needs icpx: run .ci/icpx")
+def test_a_program_without_spirv_is_told_how_to_get_some(new_daemon, tmp_path, monkeypatch):
+    (source := tmp_path / "ahead.cpp").write_text("""#include <sycl/sycl.hpp>
+        int main() try { sycl::queue().single_task([] {}).wait(); } catch (...) { return 2; }
+    """)
+    home = find_icpx().parents[1]
+    with monkeypatch.context() as compiling:
+        compiling.setenv("OCL_ICD_FILENAMES", str(home / "lib/libintelocl.so"))
+        binary = compile_sycl(source, tmp_path / "ahead", "-fsycl-targets=spir64_x86_64")
+    _, err = run(new_daemon().start(), [binary], code=2)
+    assert "ahead of time, for spir64_x86_64" in err
+    assert "Add spir64 to its -fsycl-targets" in err

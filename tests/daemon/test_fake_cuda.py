@@ -262,3 +262,15 @@ def test_a_refusal_among_launches_ahead_names_its_step_and_those_before_it_have_
     error = failure("INVALID_LAUNCH", gpu.run, [add] * 5 + [too_many, add])
     assert (error.details["step"], error.details.get("last_step")) == (5, None)
     assert data.read().tolist() == [5] + [0] * WAVE
+
+
+def test_windows_are_pinned_and_let_go_as_clients_come_and_leave(daemon, gpu):
+    gpu.zeros(1, np.uint8)  # It keeps the worker.
+    for number in range(9):
+        with daemon.connect() as other:
+            data = np.arange(number, number + (1 << 20), dtype=np.int32)
+            add = other.compile(kernels.source(), language="cuda")["add"]
+            add.run(data, 7, global_size=100)
+            assert np.array_equal(
+                data - number, np.arange(1 << 20) + 7 * (np.arange(1 << 20) < 100)
+            )

@@ -138,6 +138,16 @@ def test_restarts_keep_it_and_older_contents_never_come_in_silence(daemon, gpu, 
     assert (later.buffer("busy").read() == 9).all()
 
 
+def test_one_whose_name_is_damaged_gets_another(daemon, gpu):
+    values = np.arange(12, dtype=np.float32).reshape(3, 4)
+    key = gpu.to_device(values).keep("precious")._allocation.kept.key
+    daemon.end()
+    damage(*files(daemon, f"buffers-1/*/{key}.name"))
+    later = daemon.start().connect()
+    assert_array_equal(later.buffer(f"recovered-{key}").read(), values, strict=True)
+    assert daemon.events("kept buffer's name damaged", name=f"recovered-{key}")
+
+
 def test_a_crash_loses_only_changes_to_those_that_it_was_using(daemon, gpu, common):
     source = "KERNEL spoil(GLOBAL int *data, ulong to) { data[0] = 8; *(GLOBAL int *)to = 1; }"
     spoil, crash = (

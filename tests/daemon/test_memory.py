@@ -115,3 +115,13 @@ def test_a_gather_with_atomics_across_seams(limited, language):
     at = np.random.default_rng(0).integers(seam - 500, count, 10_000, np.int32)
     gather.run(source, at, out, global_size=len(at))
     np.testing.assert_array_equal(out, np.bincount(at // 2, at - (seam - 500), len(out)))
+
+
+def test_memory_that_has_just_been_freed_comes_back_as_zeros_with_sound_guards(gpu, common):
+    count = 1 << 20
+    for _ in range(3):
+        with gpu.zeros(count, np.int32) as buffer:
+            assert not buffer.read().any()
+            assert not common["add"].run(buffer, 1, global_size=count).notes
+            with pytest.warns(kernq.errors.DoubtfulResultWarning):
+                common["add"].run(buffer, 1, global_size=count + 64, local_size=64)

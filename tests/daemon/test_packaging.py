@@ -85,9 +85,10 @@ def test_the_base_install_is_light_and_the_extra_runs_the_demo(tmp_path, backend
         picture = tmp_path / "kernq-demo.png"
         assert picture.read_bytes().startswith(b"\x89PNG")
         picture.unlink()
-    if backend == "sycl":
-        private = ["env", f"XDG_CACHE_HOME={tmp_path}", bin / "kernq", "exec", "--local"]
-        assert run(*private, *program, cwd=tmp_path).stdout == "right\n"
+        assert run(*execute, "--address", daemon.tcp, *program, cwd=tmp_path).stdout == "right\n"
+        if backend == "sycl":
+            private = ["env", f"XDG_CACHE_HOME={tmp_path}", bin / "kernq", "exec", "--local"]
+            assert run(*private, *program, cwd=tmp_path).stdout == "right\n"
     run(
         bin / "python",
         "-c",

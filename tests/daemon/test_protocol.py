@@ -223,3 +223,12 @@ def test_mutated_jobs_are_run_or_cleanly_refused(daemon, raw):
         raw.send(release=[job.id])
     assert {"", "INVALID_ARGUMENT", "INVALID_LAUNCH", "NOT_FOUND"} <= reasons
     assert not reasons & {"INTERNAL", "KERNEL_FAULT", "BUFFER_LOST", "WATCHDOG"}
+
+
+def test_credit_that_was_not_given_is_no_way_past_a_full_queue(daemon, raw):
+    daemon.reload(max_queued_jobs=0)
+    portable.wait_for(portable.long_job(daemon.connect(daemon.tcp)), "started")
+    job = add_job("bold", 2, inline=True)
+    job.on_credit = True
+    raw.send(submit=[job])
+    assert raw.until("finished", "failed").failed.reason == "QUEUE_FULL"

@@ -441,3 +441,20 @@ def test_a_closed_client_has_no_queue(gpu, common):
     gpu.close()
     failure("CANCELLED", queue.wait)
     failure("UNAVAILABLE", gpu.queue)
+
+
+def test_brief_and_slower_launches_keep_their_order(gpu):
+    """The CPU device runs the first kind on the worker's own thread, and the second on others."""
+    source = """KERNEL mix(GLOBAL uint *x, uint n) {
+        size_t i = get_global_id(0);
+        x[i] = x[i] * 31 + n + (sin(n * 1.f + x[i]) > 2);
+    }"""
+    mix, chance = portable.compile(gpu, source)["mix"], np.random.default_rng(0)
+    buffer, expected = gpu.zeros(1 << 16, np.uint32), np.zeros(1 << 16, np.uint32)
+    with gpu.queue() as queue:
+        for n, size in enumerate(
+            chance.choice([64, 1 << 16], 300).repeat(chance.integers(1, 5, 300))
+        ):
+            queue.launch(mix, buffer, n, global_size=int(size), local_size=64)
+            expected[:size] = expected[:size] * 31 + n
+    np.testing.assert_array_equal(buffer.read(), expected)

@@ -3,9 +3,11 @@
 import ctypes
 import multiprocessing
 import os
+import random
 import signal
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -97,6 +99,39 @@ def events():
     with pytest.raises(cl.Error, match="EXEC_STATUS_ERROR"):
         dropped.wait()
     assert gpu.read(held)[0] == 1
+
+
+def loops():
+    """Some events are dropped at once, some waited on by later launches, and some kept."""
+    gpu, chance = Device(), random.Random(0)
+    other, buffer = cl.CommandQueue(gpu.context), gpu.holding(np.zeros(64, np.int32))
+    mix = cl.Program(gpu.context, "kernel void k(global uint *x, int n) { *x = *x * 31 + n; }")
+    mix, kept, last, expected = mix.build().k, [], [], 0
+    for n in range(3000):
+        queue = other if n // 500 % 2 else gpu.queue
+        waits = last if n % 500 == 0 or chance.random() < 0.1 else None
+        last = [mix(queue, (1,), None, buffer, np.int32(n), wait_for=waits)]
+        kept += last * (chance.random() < 0.05)
+        expected = (expected * 31 + n) % 2**32
+        if chance.random() < 0.003:
+            last[0].wait()
+    while last[0].command_execution_status:  # Nothing but this asks for them to be sent.
+        time.sleep(0.01)
+    assert not any(event.command_execution_status for event in kept)
+    assert gpu.read(buffer).view(np.uint32)[0] == expected
+
+
+def sub_groups():
+    gpu = Device()
+    source = """kernel void k(global int *x) {
+        size_t i = get_global_id(0);
+        x[i] = get_sub_group_size() << 16 | sub_group_reduce_add(x[i]);
+    }"""
+    buffer = gpu.holding(values := np.arange(256, dtype=np.int32))
+    cl.Program(gpu.context, source).build().k(gpu.queue, (256,), (64,), buffer)
+    size = (found := gpu.read(buffer))[0] >> 16
+    assert size > 1
+    assert (found & 0xFFFF == values.reshape(-1, size).sum(1).repeat(size)).all()
 
 
 def programs():

@@ -136,7 +136,11 @@ class Compiler:
             return await self._obtain(user, key, request, kind, subject)
         except Error as error:
             crashed = error.reason is Reason.COMPILER_CRASHED
-            if not isinstance(request, Build) or not crashed or "SIGKILL" in error.message:
+            if (
+                not isinstance(request, Build)
+                or not crashed
+                or error.details.get("signal") == "SIGKILL"
+            ):
                 raise
             request = structs.replace(request, may_pause=False)
         return await self._obtain(user, key, request, kind, subject)

@@ -80,6 +80,7 @@ class CompilerProcess:
             "Try again. If it dies again the source has met a bug in the compiler: simplify it, "
             f"or change the options.\n{self.child.last_words[-1000:]}".strip(),
             cause=how,
+            signal=self.child.signal and self.child.signal.name,
             log=self.child.last_words,
         )
 

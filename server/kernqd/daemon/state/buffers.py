@@ -13,6 +13,7 @@ import time
 from collections.abc import AsyncGenerator
 from pathlib import Path
 
+import structlog
 from msgspec import Struct
 
 from kernqd.core.planning.request import Layout
@@ -21,6 +22,8 @@ from kernqd.daemon.state.archive import DRAFT, Archive, DamagedError, Draft, wri
 
 CONTENTS = "contents"
 """The one part of a buffer's archive."""
+
+log = structlog.get_logger()
 
 
 class Saved(Struct, frozen=True):
@@ -76,11 +79,16 @@ class BufferFiles:
             self._remove("name", "current", "data")
 
     def load(self) -> None:
-        """This blocks. A file that is damaged counts as missing."""
-        with contextlib.suppress(DamagedError):
-            self.label = Archive.open(self._path("name"), Label).head
+        """This blocks. Damaged contents count as missing, and a damaged name is made up."""
         with contextlib.suppress(DamagedError):
             self.data = Archive.open(self._path("data"), Saved)
+        try:
+            self.label = Archive.open(self._path("name"), Label).head
+        except DamagedError:
+            if self._path("name").exists():
+                name = f"recovered-{self.key}"
+                self.label = self.data and Label(name, self.data.head.layout, "")
+                log.warning("kept buffer's name damaged", user=self.user, name=self.label and name)
         self.marked_current = self._path("current").exists()
 
     def _path(self, kind: str) -> Path:
