@@ -87,7 +87,7 @@ class BufferFiles:
         except DamagedError:
             if self._path("name").exists():
                 name = f"recovered-{self.key}"
-                self.label = self.data and Label(name, self.data.head.layout, "")
+                self.label = Label(name, self.data.head.layout, "") if self.data else None
                 log.warning("kept buffer's name damaged", user=self.user, name=self.label and name)
         self.marked_current = self._path("current").exists()
 
