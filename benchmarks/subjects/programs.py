@@ -33,12 +33,12 @@ def measure(bench):
 
         rounds, seconds = bench.pick(sycl=(3, 1), cuda=(3, 1), quick=(1, 0.05))
         items = int(seconds / direct("long", 1, 1 << 14) * 16) << 10
-        for work, words, most in [
-            ("kernq exec: one-second kernels", ("long", 2, max(items, 1024)), 1.05),
-            ("kernq exec: 1,000 launches and one wait", ("many", 41, 1000), 3),
+        for work, words, most, count in [
+            ("kernq exec: one-second kernels", ("long", 2, max(items, 1024)), 1.05, rounds),
+            ("kernq exec: 1,000 launches and one wait", ("many", 41, 1000), 3, 2 * rounds + 1),
         ]:
             ways = {"served": partial(served, *words), "direct": partial(direct, *words)}
-            times = interleave(ways, rounds, warm=0)
+            times = interleave(ways, count, warm=0)
             bench.record(work, "ms", times["served"], _DIRECT, times["direct"], at_most=most)
         large = bench.pick(sycl=1 << 30, cuda=1 << 30, quick=1 << 24)
         ways = {size: partial(served, "beside", 101, size) for size in (large, 1 << 20)}
