@@ -103,6 +103,8 @@ class Job:
 
     @property
     def id(self) -> str:
+        if self._follower.on_credit:
+            self._follower.settle_credit()  # Whoever is given the id must be able to find the job.
         return self._follower.id
 
     @functools.cached_property
@@ -181,7 +183,7 @@ class Job:
         kind, fraction, error = last[0].kind, last[0].fraction, last[0].error
         running = kind in ("started", "progress", "warning", "output")
         state = f"{fraction:.0%} done" if running else kind
-        return f"<Job {self.id} {self._label}: {error.reason if error else state}>"
+        return f"<Job {self._follower.id} {self._label}: {error.reason if error else state}>"
 
     def _await_acceptance(self) -> None:
         """Return once the job is queued and no longer reads the caller's arrays."""

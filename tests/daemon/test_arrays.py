@@ -292,3 +292,17 @@ def test_a_null_pointer(gpu):
     out = np.zeros(1, np.int32)
     portable.compile(gpu, source)["k"].run(None, out, global_size=1)
     assert out[0] == 2
+
+
+def test_a_long_queue_of_large_inputs_does_not_fill_the_daemons_memory(daemon):
+    daemon.reload(device_memory="64MiB")
+    gpu, data = daemon.connect(daemon.tcp), np.zeros(2_000_000, np.int32)
+    data.flags.writeable = False
+    copy, jobs = portable.compile(gpu)["copy"], []
+    out = gpu.zeros(1, np.uint32)
+    jobs.append(portable.compile(gpu)["endure"].submit(out, global_size=1 << 36, local_size=64))
+    jobs += [copy.submit(data, out.view(np.int32), global_size=1) for _ in range(150)]
+    for job in reversed(jobs):
+        job.cancel()
+    for job in jobs:
+        failure("CANCELLED", job.result)

@@ -27,15 +27,24 @@ def on_credit(jobs):
 @pytest.mark.parametrize("width", [16, 50_000])
 @pytest.mark.parametrize("remote", [False, True], ids=["same host", "over TCP"])
 def test_each_runs_once_with_all_its_events_and_a_listing_has_it(daemon, remote, width):
-    gpu = daemon.connect(daemon.tcp if remote else None)
+    gpu, other = (daemon.connect(daemon.tcp if remote else None) for _ in range(2))
     rows = np.ones((100, width), np.int32)
     jobs = add_to_each(portable.compile(gpu)["add"], rows)
-    assert {job.id for job in jobs} <= {info.id for info in gpu.jobs(ended=200)}
+    listed = {info.id for info in other.jobs(ended=200)}
+    assert {job.id for job in jobs} <= listed
     assert on_credit(jobs) > 50
     for job in jobs:
         kinds = [event.kind for event in job.events()]
         assert (kinds[0], kinds[-1]) == ("queued", "finished")
     assert (np.arange(1, 101) == rows.T).all()
+
+
+def test_another_client_finds_a_job_as_soon_as_it_has_the_id(daemon):
+    with Relay(daemon.tcp, delay=0.05) as relay, kernq.connect(relay.address) as slow:
+        quick, add = daemon.connect(daemon.tcp), portable.compile(slow)["add"]
+        jobs = add_to_each(add, np.zeros((3, 8), np.int32))
+        assert on_credit(jobs) == 2
+        assert quick.job(jobs[-1].id).result().slices == 1
 
 
 def test_an_input_may_be_changed_as_soon_as_submit_returns(common):

@@ -71,7 +71,7 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
 
 
 def test_a_loop_keeps_its_order_and_its_events(daemon):
-    assert run(daemon, calls("loops"))[0] == "right\n"
+    assert run(daemon, calls("loops", "timed_behind_untimed"))[0] == "right\n"
 
 
 def test_sub_groups_work_and_a_second_run_compiles_nothing(daemon):

@@ -226,8 +226,9 @@ def test_mutated_jobs_are_run_or_cleanly_refused(daemon, raw):
 
 
 def test_credit_that_was_not_given_is_no_way_past_a_full_queue(daemon, raw):
-    daemon.reload(max_queued_jobs=0)
-    portable.wait_for(portable.long_job(daemon.connect(daemon.tcp)), "started")
+    assert daemon.reload(max_queued_jobs=1)["event"] == "reloaded"
+    for _ in range(2):
+        portable.long_job(daemon.connect(daemon.tcp))
     job = add_job("bold", 2, inline=True)
     job.on_credit = True
     raw.send(submit=[job])

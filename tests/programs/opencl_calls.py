@@ -121,6 +121,18 @@ def loops():
     assert gpu.read(buffer).view(np.uint32)[0] == expected
 
 
+def timed_behind_untimed():
+    gpu = Device()
+    timing = cl.CommandQueue(gpu.context, properties=cl.command_queue_properties.PROFILING_ENABLE)
+    buffer = gpu.holding(np.zeros(8, np.int32))
+    for _ in range(20):
+        gpu.add(buffer, 1)
+        time.sleep(0.001)
+        (timed := gpu.add(buffer, 1, timing)).wait()
+        times = [getattr(timed.profile, name) for name in ("queued", "submit", "start", "end")]
+        assert times == sorted(times)
+
+
 def sub_groups():
     gpu = Device()
     source = """kernel void k(global int *x) {

@@ -68,12 +68,8 @@ class Server:
 
     def _take_requests(self, process: Process, loops: Loops, data: bytes, at: int) -> int:
         """Serve those that are whole, from this offset on, and return where the next begins."""
-        shortcuts, unpack, size, length = (
-            loops.shortcuts,
-            _HEAD.unpack_from,
-            REQUEST.size,
-            len(data),
-        )
+        shortcuts, unpack = loops.shortcuts, _HEAD.unpack_from
+        size, length = REQUEST.size, len(data)
         while (copies := at + size) <= length:
             function, copied, thread = unpack(data, at)
             if (end := copies + copied) > length:
@@ -113,7 +109,7 @@ class Server:
     def _receive(self) -> bytes:
         data, descriptors, _, _ = socket.recv_fds(self._stream, 1 << 18, 2)
         if not data:
-            raise ConnectionResetError
+            raise ConnectionResetError  # as if it had died, which for `serve` is the same
         self._descriptors += descriptors
         return data
 

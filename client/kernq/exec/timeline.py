@@ -152,9 +152,13 @@ class Timeline:
             self._running, self._awaited = True, False
             return self._take_ready()
 
-    def _take_ready(self) -> list[Event]:
+    def _take_ready(self, late: bool = False) -> list[Event]:
+        """A command that is timed does not join `late`: its times are those of its round."""
         events: list[Event] = []
         while self._ready and not (self._closed or self._awaited):
+            if late and self._ready[0].timed:
+                self._awaited = True
+                break
             events.append(event := self._ready.popleft())
             self._backlog -= event.commands
             event.status, self._awaited = min(event.status, RUNNING), event.is_awaited
@@ -170,7 +174,7 @@ class Timeline:
         self._device.flush()
         with self._changed:
             self._changed.wait_for(lambda: self._ready or self._awaited, _GAP_SECONDS)
-            return self._take_ready()
+            return self._take_ready(late=True)
 
     def _run(self, events: list[Event]) -> list[int]:
         """Run a round, which may grow, and return each command's status.

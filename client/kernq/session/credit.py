@@ -7,6 +7,7 @@ from collections.abc import Callable
 from time import monotonic
 
 _LASTS_SECONDS = 0.05
+_UNUSED_SECONDS = 1.0  # after it has had to be settled, which is slower than going without
 _MAX_SCRIPTS = 64
 
 
@@ -19,22 +20,23 @@ class Credit:
 
     def __init__(self) -> None:
         self._lock = threading.Lock()
-        self._jobs, self._until = 0, 0.0
+        self._jobs, self._from, self._until = 0, 0.0, 0.0
         self._scripts: set[bytes] = set()
         self._unaccepted: dict[str, Callable[[], object]] = {}
 
     def grant(self, jobs: int, script: bytes) -> None:
         """A job of this script has been accepted, and so many may follow it."""
-        if (now := monotonic()) > self._until or len(self._scripts) >= _MAX_SCRIPTS:
-            self._scripts = set()
-        self._jobs, self._until = jobs, now + _LASTS_SECONDS
-        self._scripts.add(script)
+        with self._lock:
+            if (now := monotonic()) > self._until or len(self._scripts) >= _MAX_SCRIPTS:
+                self._scripts = set()
+            self._jobs, self._until = jobs, now + _LASTS_SECONDS
+            self._scripts.add(script)
 
     def take(self, id: str, script: bytes, await_acceptance: Callable[[], object]) -> bool:
         """Tell whether a job may go on credit. If so, call `repay` once it is accepted or over."""
         with self._lock:
             covered = len(self._unaccepted) < self._jobs and script in self._scripts
-            if covered := covered and monotonic() < self._until:
+            if covered := covered and self._from <= monotonic() < self._until:
                 self._unaccepted[id] = await_acceptance
             return covered
 
@@ -45,4 +47,6 @@ class Credit:
         """Wait until the daemon has all the jobs so far, which a call of its own could overtake."""
         for await_acceptance in self._unaccepted.copy().values():
             await_acceptance()
-        self._until = 0.0
+            self._from = monotonic() + _UNUSED_SECONDS
+        with self._lock:
+            self._until = 0.0

@@ -19,7 +19,7 @@ from typing import Any
 from kernq._records import Event, Report
 from kernq.errors import DoubtfulResultWarning, Error, Reason
 from kernq.session.delivery import Delivery
-from kernq.session.link import Link, Missed
+from kernq.session.link import Link, Missed, check_not_forked
 from kernq.v1 import job_pb2
 from kernq.v1.service_pb2 import ClientMessage, Moved
 from kernq.wire.protocol import decode_error
@@ -77,6 +77,11 @@ class JobFollower:
         self._script = script
         self.on_credit = self._link.credit.take(self.id, script, self._await_acceptance)
         return self.on_credit
+
+    def settle_credit(self) -> None:
+        if not self.accepted and self.outcome is None:
+            check_not_forked()
+            self._link.credit.settle()
 
     def extend(self, batch: SentBatch, message: ClientMessage) -> None:
         """Send a queue's next batch, unless the queue has ended."""

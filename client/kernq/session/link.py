@@ -150,6 +150,10 @@ class Link:
                 self._put(message, chunks, may_join)
             return known
 
+    @property
+    def unfinished_jobs(self) -> int:
+        return len(self._followers)
+
     def unfollow(self, id: str) -> None:
         self._followers.pop(id, None)
         self.credit.repay(id)

@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from kernq.errors import invalid
 from kernq.session.config import Target
-from kernq.session.link import Link
+from kernq.session.link import Link, check_not_forked
 from kernq.session.pipeline import Sender
 from kernq.session.transfer import Mover
 from kernq.session.updates import Extent, Updates
@@ -56,7 +56,10 @@ class Session:
 
     def call(self, method: str, request: Any, client_id: str = "") -> Any:
         channel = self.link.channel
-        self.link.credit.settle()
+        check_not_forked()
+        for reference in sessions.valuerefs():  # One client may ask about another's jobs.
+            if (session := reference()) and session.address == self.address:
+                session.link.credit.settle()
         return self.link.call(
             client_id or self.link.ensure_open(),
             lambda: getattr(channel.stub, method)(request, metadata=channel.metadata),

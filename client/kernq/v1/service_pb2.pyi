@@ -191,7 +191,7 @@ class Welcome(google.protobuf.message.Message):
     REVISION_FIELD_NUMBER: builtins.int
     client_id: builtins.str
     revision: builtins.int
-    """Rises when clients may count on more. From 1 on there are scripts, queues and CopyWindows."""
+    """Rises when clients may count on more. From 2 on there are scripts, queues and CopyWindows."""
     @property
     def devices(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[kernq.v1.device_pb2.Device]:
         """The devices that this client may use."""

@@ -33,7 +33,7 @@ SCRIPT_INLINE_BYTES = 8 << 20
 LARGE_INLINE_BYTES = 128 << 10
 """An inline array beyond this may travel in chunks, which overlap and are copied less often."""
 
-REVISION = 1
+REVISION = 2
 
 FRAME = struct.Struct("<I")
 """The length that comes before each message of a stream on the side socket."""

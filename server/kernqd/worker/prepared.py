@@ -36,7 +36,8 @@ class PreparedLaunch:
 
     def in_a_row(self, order: Sequence[int], step: int, ahead: float) -> int:
         """Count the steps from this one on that repeat it, and may be queued behind `ahead`."""
-        if self.weight >= 1 or step + 1 == len(order) or order[step + 1] != order[step]:
+        is_alone = self.room or self.weight >= 1
+        if is_alone or step + 1 == len(order) or order[step + 1] != order[step]:
             return 1
         _, row = next(groupby(order[step : step + ceil((1 - ahead) / self.weight)]))
         return len(list(row))

@@ -147,7 +147,8 @@ class Run:
                 rows = launch.values(scalars, at, count)
                 position[1] = step + count - 1
                 if launch.room:
-                    launch.launch.change(zip(launch.positions, rows[0], strict=True))
+                    (values,) = rows
+                    launch.launch.change(zip(launch.positions, values, strict=True))
                     if not self._try_one_slice(launch, step, at, began):
                         return
                 else:

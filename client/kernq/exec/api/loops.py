@@ -74,9 +74,8 @@ class Loops:
 
     def _set_scalar(self, data: bytes, at: int, value: bytes) -> bool:
         handle, index = _kernel_and_index(data, at)
-        if not (kernel := self._objects.get(handle)) or kernel.scalar_sizes.get(index) != len(
-            value
-        ):
+        kernel = self._objects.get(handle)
+        if not kernel or kernel.scalar_sizes.get(index) != len(value):
             return False
         kernel.arguments[index] = value
         return True

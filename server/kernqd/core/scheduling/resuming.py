@@ -20,7 +20,6 @@ _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
 _FEW_WAVES = 16
-HALVES = 2
 _FREE = -1
 
 
@@ -113,16 +112,12 @@ class PausingSlicer(Slicer):
             return self._take(self._size + surplus)._replace(budget=budget, fuel=self._fuel)
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)
-        wanted = np.sort(np.concatenate([paused, fresh]))
-        last, self._round_looks = wanted[-1], self._round_looks if self._next else self._looks
-        if self._next <= last:
-            wanted = wanted[np.searchsorted(wanted, self._next) :]
-        wanted = wanted[: -(-self.total // HALVES)] if self._paced else wanted
-        first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
+        if self.round_is_over:
+            self._round_looks = self._looks
+        first, origin, box, named = self._next_box(np.sort(np.concatenate([paused, fresh])))
         stop = first + math.prod(box)
-        named = range(wanted[0], min(stop, wanted[-1] + 1)) if self._paced else range(first, stop)
         is_apart = named.start >= self._latest.stop or named.stop <= self._latest.start
-        self._latest, self._next = named, named.stop if named.stop <= last else 0
+        self._latest = named
 
         orders = np.full(stop - first, LEAVE, np.uint32)
         inside = (named.start <= paused) & (paused < named.stop)
@@ -185,6 +180,19 @@ class PausingSlicer(Slicer):
     @property
     def _paced(self) -> bool:
         return bool(self._looks) and not self.stepping and len(self.occupied) == self.total
+
+    def _next_box(self, wanted: Numbers) -> tuple[int, Triple, Triple, range]:
+        """Go on with the round. Return a box as `_box_round` does, and which groups it may run."""
+        last = wanted[-1]
+        if self._next <= last:
+            wanted = wanted[np.searchsorted(wanted, self._next) :]
+        if self._paced:
+            wanted = wanted[: math.ceil(self.total / 2)]
+        first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
+        stop = first + math.prod(box)
+        named = range(wanted[0], min(stop, wanted[-1] + 1)) if self._paced else range(first, stop)
+        self._next = named.stop if named.stop <= last else 0
+        return first, origin, box, named
 
     def _pace(self, slice: Slice, seconds: float) -> None:
         """Tune the work that each group gets by the time that a round of them all has taken."""

@@ -80,7 +80,10 @@ class ClientStream:
 
     def notify(self, job: Job) -> None:
         self._news[job] = None
-        if self._is_urgent(job):
+        is_urgent = self._is_urgent(job)
+        if job.ended:
+            self._on_credit.discard(job)
+        if is_urgent:
             if (
                 (socket := self._socket)
                 and socket.writable
@@ -106,8 +109,7 @@ class ClientStream:
             return latest is not None and not isinstance(latest, _UNAWAITED)
         if not job.ended:
             return not isinstance(latest, (events.Queued, *_UNAWAITED))
-        self._on_credit.remove(job)
-        return len(self._on_credit) < _SEVERAL or job.device_seconds > _LINGER_SECONDS / _SEVERAL
+        return len(self._on_credit) <= _SEVERAL or job.device_seconds > _LINGER_SECONDS / _SEVERAL
 
     def _beat(self, peer: TcpPeer) -> None:
         if self._over:
@@ -195,9 +197,8 @@ class ClientStream:
     def _keep(self, chunk: memoryview) -> None:
         self._client.transfers.note_movement()
         self._chunks.append(chunk)
-        self._chunk_bytes += max(
-            len(cast(bytes, chunk.obj)), _LEAST_CHUNK
-        )  # It keeps its whole message.
+        message = cast(bytes, chunk.obj)  # which the chunk keeps in memory
+        self._chunk_bytes += max(len(message), _LEAST_CHUNK)
         if self._chunk_bytes > 2 * SCRIPT_INLINE_BYTES:
             raise malformed("more data came ahead of a job than it may have inline")
 

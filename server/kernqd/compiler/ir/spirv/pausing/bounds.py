@@ -3,6 +3,7 @@
 Most loops are counted, and most runs of them are short. What would not use up its fuel could never
 pause, so it runs as it was written, at full speed: a whole kernel if parameters and ids bound all
 its loops, or else an inner loop. A wrong bound makes a slice too long, and never a result wrong.
+`runs` changes a loop's test by its `Count`, and so checks that further.
 """
 
 from __future__ import annotations

@@ -199,7 +199,9 @@ class Rewriter:
         if loop in copy.routes:
             copy.routes[loop].set(route or self._small(0))
         if loop in self._runs:
-            self._runs[loop].begin(self._scheduler.fuel[None], self._anew(copy))
+            self._runs[loop].begin(
+                self._scheduler.fuel[None], self._or_fixed(self._reader(copy, set()))
+            )
         self._code.do(Op.BRANCH, copy(loop.head))
 
     def _write_block(self, copy: _Copy, label: int) -> None:
@@ -247,14 +249,14 @@ class Rewriter:
         """On the way out of its loop, stop instead if the run was cut short."""
         loop, copy = run.stop.loop, self._original
         if loop and target not in loop.blocks:
-            with self._code.when(run.was_cut(self._anew(copy))):
+            with self._code.when(run.was_cut(self._or_fixed(self._reader(copy, set())))):
                 if run.count.is_late:
                     self._move(loop.latches[0], loop.head, self._reader(copy, defined))
                 self._stop(run.stop)
 
-    def _anew(self, copy: _Copy) -> _Reader:
-        """Return a function that gives a value which is fixed, or lasts over a stop."""
-        read, is_fixed = self._reader(copy, set()), self._values.is_fixed
+    def _or_fixed(self, read: _Reader) -> _Reader:
+        """Let a reader also give the fixed values that its block has not come to."""
+        is_fixed = self._values.is_fixed
         return lambda value: self._frames.fixed(value) if is_fixed(value) else read(value)
 
     def _stays(self, label: int, instruction: Instruction) -> bool:
@@ -306,14 +308,10 @@ class Rewriter:
 
     def _begin_strip(self, loop: Loop, read: _Reader) -> None:
         """Fill its tank, and go into its unchecked copy if that is sure to be enough."""
-        code, is_fixed = self._code, self._values.is_fixed
+        code = self._code
         self._scheduler.refill(loop)
         if unchecked := self._unchecked.get(loop):
-            needed = self._bounds.fuel(
-                code,
-                lambda value: self._frames.fixed(value) if is_fixed(value) else read(value),
-                loop,
-            )
+            needed = self._bounds.fuel(code, self._or_fixed(read), loop)
             with code.when(self._scheduler.is_enough_for(needed)):
                 self._scheduler.charge_ahead(loop, needed)
                 self._enter(unchecked, loop)
