@@ -93,7 +93,7 @@ class Limits:
     registers: int
     required_local_size: tuple[int, ...]
     why_whole: str
-    """Why it must run in one piece. Empty if it can be split."""
+    """Why it must run whole. Empty if it can be sliced."""
     why_no_pause: str = ""
     """Why its work-groups cannot pause in their loops. Empty if they can, or have no need to."""
 

@@ -131,7 +131,7 @@ class Quotas:
     host_memory: int = _quota(
         size, "4GiB", "The most host memory for each of a user's workers, besides its arrays."
     )
-    cache_space: int = _quota(size, "512MiB", "A user's most in the JIT cache.")
+    cache_space: int = _quota(size, "512MiB", "The most JIT cache that a user may fill.")
     result_space: int = _quota(
         size, "16GiB", "The most disk for a user's detached jobs, checkpoints and kept buffers."
     )
@@ -194,7 +194,7 @@ class Settings(Quotas):
     watchdog_seconds: float = _live(
         positive,
         5,
-        "The longest that a slice may run before its worker is killed, or a loop without progress.",
+        "How long a slice may run before its worker is killed, and a loop may make no progress.",
     )
     compile_seconds: float = _live(
         positive, 120, "The most processor time that one compile may take."

@@ -53,7 +53,7 @@ def run(
     checked: Annotated[
         bool, _launch_option("--checked", help="Catch accesses outside the arrays.")
     ] = False,
-    whole: Annotated[bool, _launch_option("--no-split", help="Run in one piece.")] = False,
+    whole: Annotated[bool, _launch_option("--no-split", help="Run whole, unsliced.")] = False,
     tiled: Annotated[
         list[str] | None,
         _launch_option("--tiled", metavar="NAME[=HALO]", help="Stream this array by rows."),

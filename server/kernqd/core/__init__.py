@@ -1,1 +1,1 @@
-"""The daemon's decisions: planning, scheduling, ordering and the job machine. Pure."""
+"""Pure logic for the daemon and its workers: planning, scheduling, ordering, the job machine."""

@@ -1,4 +1,4 @@
-"""What the host and a sliceable module agree on."""
+"""What the host and a sliceable PTX module agree on."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Bytes on both sides of an array, which soak up a write that just misses it and betray it."""
+"""Guard bytes on both sides of an array, which absorb and reveal a write that just misses it."""
 
 from __future__ import annotations
 
