@@ -9,7 +9,6 @@ import numpy as np
 
 from kernq._arguments import Directed, Out, as_array, converted, is_array_like
 from kernq._arrays import Arrays
-from kernq._cargo import load
 from kernq._memory import DeviceArray
 from kernq._records import Parameter
 from kernq._script import (
@@ -25,6 +24,7 @@ from kernq._script import (
 )
 from kernq._steps import Copy, Encoded, Fill, Launch, Step
 from kernq._templates import MISFIT, Packer, by_value, key_of, template_for, typed
+from kernq._transport import load
 from kernq.errors import invalid
 from kernq.session.follower import SentBatch
 from kernq.session.host import HostArray

@@ -6,10 +6,10 @@ import os
 from collections.abc import Callable
 
 from kernq._batch import Batch
-from kernq._cargo import BATCH_BYTES
 from kernq._job import Interruptible, interrupted
 from kernq._records import Report
 from kernq._templates import Packer
+from kernq._transport import BATCH_BYTES
 from kernq.errors import Error
 from kernq.session.delivery import Delivery
 from kernq.session.follower import JobFollower, SentBatch

@@ -18,14 +18,14 @@ from kernq._buffer import Buffer
 from kernq._instances import issue_warnings, python_instance
 from kernq._job import Job, start_job, submit_job
 from kernq._memory import Allocation
+from kernq._mistakes import HOW_TO_LAUNCH, check_keywords, check_values
 from kernq._records import Limits, Parameter, Report, from_message
-from kernq._slips import HOW_TO_LAUNCH, check_keywords, check_values
 from kernq._steps import Launch, captured, geometry, in_order
 from kernq.errors import Error, Reason, cannot_run, invalid
 from kernq.session.fields import dtype_of
-from kernq.session.landing import Origin, Resolver
 from kernq.session.pipeline import Resource
 from kernq.session.session import Session, new_id
+from kernq.session.unpickling import Origin, Resolver
 from kernq.v1 import program_pb2
 from kernq.v1.buffer_pb2 import CreateBufferRequest
 from kernq.wire.protocol import decode_error

@@ -11,7 +11,6 @@ from numpy.typing import ArrayLike, NDArray
 from kernq._arguments import Directed, Local
 from kernq._batch import Batch
 from kernq._buffer import Buffer
-from kernq._cargo import BATCH_BYTES
 from kernq._commands import BYTES_ASIDE, Commands
 from kernq._job import seconds, start_job
 from kernq._memory import DeviceArray
@@ -19,6 +18,7 @@ from kernq._program import GEOMETRY_WORDS, Kernel
 from kernq._records import Report
 from kernq._steps import Copy, Fill, Launch
 from kernq._templates import MISFIT, template_for
+from kernq._transport import BATCH_BYTES
 from kernq.errors import Error, Reason, invalid
 from kernq.session.host import HostArray
 from kernq.session.pack import ALIGNMENT

@@ -13,7 +13,7 @@ import pytest
 import kernq
 from kernq import In, InOut, Out
 from kernq.session import config
-from kernq.session.landing import Origin
+from kernq.session.unpickling import Origin
 from tests.support import portable
 from tests.support.daemon import environment, eventually, failure
 from tests.support.spread import SOURCE, blurred, group_sums

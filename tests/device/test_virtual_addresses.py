@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from kernqd.protocol.addresses import MAX_STRING_BYTES, AccessKind
 from kernqd.worker.devices import split
 from kernqd.worker.devices.interface import LocalMemory
-from kernqd.worker.devices.virtual import AddressSpace, Fault, Window, pack
+from kernqd.worker.devices.virtual import AddressSpace, Fault, Permission, pack
 from tests.support import conformance
 from tests.support.addresses import UNLIMITED, Job, Rig, as_bytes, padded_grid, translation
 from tests.support.slices import ORIGIN, fetch
@@ -145,7 +145,7 @@ def test_three_tables_of_100_000_rows(rig):
     job.send(np.zeros(1, np.int32))
     row = job.allocate(4)
     row.write(0, as_bytes(np.int32([21])))
-    rows = np.uint64([job.space.map(row, Window.whole(4)) for _ in range(300_000)])
+    rows = np.uint64([job.space.map(row, Permission.whole(4)) for _ in range(300_000)])
     arguments = [rows[:100_000], rows[-100_000:], np.full(100_000, job.send(out), np.uint64)]
     assert job.run("add_rows", arguments, (1, 100_000), (1, 50)) is None
     equal(out, [42])
@@ -168,7 +168,7 @@ def run_in_tiles(job, name, source, extra, rows, halo):
         end = min(first + rows, height)
         own = range(first * row_bytes, end * row_bytes)
         wide = range(max(first - halo, 0) * row_bytes, min(end + halo, height) * row_bytes)
-        reading, writing = Window(wide, range(0)), Window(own, own)
+        reading, writing = Permission(wide, range(0)), Permission(own, own)
         tile, result = job.allocate(reading.room), job.allocate(writing.room)
         tile.write(wide.start - reading.origin, as_bytes(source)[wide.start : wide.stop])
         job.space.free()
@@ -224,7 +224,7 @@ def test_a_stray_write_is_not_carried_out(job):
     data, places = np.zeros(400, np.int16), np.int64([199, 150, 200])
     memory = job.allocate(800)
     memory.fill(0, 800, 0)
-    pointer = job.space.map(memory, Window(range(800), range(300, 400)))
+    pointer = job.space.map(memory, Permission(range(800), range(300, 400)))
     fault = job.run("scatter", [pack(pointer), places], (3,), (1,), box=(1, 1, 1))
     assert fault == Fault(AccessKind.WRITE, 0, 400, 2, (2, 0, 0))
     memory.read(0, as_bytes(data))

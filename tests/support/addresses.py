@@ -12,7 +12,7 @@ from kernqd.protocol.addresses import virtual_signature
 from kernqd.protocol.source import Source
 from kernqd.worker.devices import split
 from kernqd.worker.devices.interface import Grid
-from kernqd.worker.devices.virtual import AddressSpace, Window, pack
+from kernqd.worker.devices.virtual import AddressSpace, Permission, pack
 from tests.support import conformance
 from tests.support.slices import Bench, boxes_of
 
@@ -76,7 +76,7 @@ class Job:
         memory = self.allocate(array.nbytes)
         memory.write(0, as_bytes(array))
         self._arrays.append((array, memory))
-        return self.space.map(memory, Window.whole(array.nbytes, writable))
+        return self.space.map(memory, Permission.whole(array.nbytes, writable))
 
     def argument(self, value):
         if isinstance(value, list):

@@ -10,7 +10,7 @@ from kernqd.protocol.pausing import RoomLayout
 from kernqd.protocol.work import Open
 from kernqd.worker.devices.interface import LocalMemory
 from kernqd.worker.heap import Heap
-from kernqd.worker.meter import Meter
+from kernqd.worker.meter import SliceMeter
 from kernqd.worker.room import Room
 from kernqd.worker.slicing import PausingSlices
 
@@ -54,7 +54,7 @@ class Pausable:
         )
         slicer.fuels = iter(fuels)
         config = Open(info, 1.0, 1.0, info.max_allocation)
-        room, meter = Room(Heap(self.bench.device, config), layout), Meter()
+        room, meter = Room(Heap(self.bench.device, config), layout), SliceMeter()
         slices = PausingSlices(launch, slicer, meter, room, math.inf, None)
         try:
             assert slices.advance(lambda: sum(meter.counts.values()) < most_slices), "it never ends"

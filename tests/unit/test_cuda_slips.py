@@ -5,7 +5,7 @@ import pytest
 from kernq.errors import Error
 from kernqd.compiler import child, retarget
 from kernqd.core.planning.geometry import Planner
-from kernqd.core.planning.request import Launch
+from kernqd.core.planning.request import LaunchRequest
 from kernqd.protocol.compiling import Build
 from kernqd.protocol.hardware import Form, KernelLimits
 from tests.support.languages import SYCL_HEAD
@@ -92,9 +92,10 @@ def test_only_a_kernel_that_counts_on_dynamic_shared_memory_needs_shared_bytes()
     assert {name for name, k in found.items() if k.needs_shared_bytes} == {"direct", "helped"}
     planner = Planner(found["helped"], KernelLimits(1024, 32, 0), H100)
     with pytest.raises(Error, match=r"(?s)INVALID_LAUNCH.*extern __shared__.*Give shared_bytes"):
-        planner.plan(Launch("0", "helped", (), (64,), (32,)))
+        planner.plan(LaunchRequest("0", "helped", (), (64,), (32,)))
     assert (
-        planner.plan(Launch("0", "helped", (), (64,), (32,), shared_bytes=8))[0].shared_bytes == 8
+        planner.plan(LaunchRequest("0", "helped", (), (64,), (32,), shared_bytes=8))[0].shared_bytes
+        == 8
     )
 
 
@@ -136,7 +137,7 @@ def test_a_launch_is_refused_only_if_it_is_sure_to_touch_dynamic_shared_memory()
     for name in list(bodies)[len(SURE) :]:
         planner = Planner(found[name], KernelLimits(1024, 32, 0), H100)
         for room in (0, 8):
-            _, notes = planner.plan(Launch("0", name, (), (64,), (32,), shared_bytes=room))
+            _, notes = planner.plan(LaunchRequest("0", name, (), (64,), (32,), shared_bytes=room))
             assert ("give shared_bytes" in " ".join(notes)) == (not room)
 
 

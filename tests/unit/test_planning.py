@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from kernq.errors import Error
 from kernq.wire.rows import grain_of, map_rows
 from kernqd.core.planning.geometry import Planner, check_features
-from kernqd.core.planning.request import Array, Launch, LaunchPart, Layout
+from kernqd.core.planning.request import Array, LaunchPart, LaunchRequest, Layout
 from kernqd.core.planning.tiles import Tiling
 from kernqd.protocol.hardware import DeviceInfo, Form, KernelLimits
 from kernqd.protocol.plan import Geometry
@@ -45,7 +45,7 @@ sizes = st.lists(st.integers(1, 20_000), min_size=1, max_size=3).map(tuple)
 def plan(global_size, local_size=(), kernel=KERNEL, most=1024, **options):
     limits = KernelLimits(most, 32, 0, registers=72)
     return Planner(kernel, limits, CARD).plan(
-        Launch("p", "trace", (), global_size, local_size, **options)
+        LaunchRequest("p", "trace", (), global_size, local_size, **options)
     )[0]
 
 
@@ -87,8 +87,8 @@ def test_offsets_that_cuda_cannot_have(offset, unsplittable, cause):
 
 def test_a_range_beyond_what_the_compiler_assumed_gets_a_note():
     planner = Planner(replace(KERNEL, assumes_int_ids=True), KernelLimits(1024, 32, 0), CARD)
-    assert not planner.plan(Launch("p", "trace", (), (1 << 16, 1 << 15)))[1]
-    assert "below 2^31" in planner.plan(Launch("p", "trace", (), (1 << 16, 1 << 16)))[1][0]
+    assert not planner.plan(LaunchRequest("p", "trace", (), (1 << 16, 1 << 15)))[1]
+    assert "below 2^31" in planner.plan(LaunchRequest("p", "trace", (), (1 << 16, 1 << 16)))[1][0]
 
 
 @given(st.integers(1, 10**6), st.integers(2, 1024))

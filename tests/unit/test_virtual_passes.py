@@ -9,7 +9,7 @@ from kernqd.compiler.ir import UntranslatableError, formats, ptx
 from kernqd.compiler.ir.origins import OUTSIDE, Origins, Reach
 from kernqd.protocol import addresses
 from kernqd.worker.devices.split import SplitMemory, part_size
-from kernqd.worker.devices.virtual import Window
+from kernqd.worker.devices.virtual import Permission
 
 SEEDED = settings(derandomize=True, database=None, deadline=None)
 
@@ -33,7 +33,7 @@ def test_parts_are_powers_of_two(limit, size):
 
 def test_only_what_can_be_read_can_be_written():
     with pytest.raises(ValueError, match="make no window"):
-        Window(range(10, 20), range(5, 15))
+        Permission(range(10, 20), range(5, 15))
 
 
 def test_split_memory_gives_back_what_it_got_when_the_device_is_full():

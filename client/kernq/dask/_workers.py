@@ -15,8 +15,8 @@ from distributed.core import Status
 from kernq._job import start_job
 from kernq.errors import Error, Reason
 from kernq.session.config import Target, can_host_daemon, find_target, local_address
-from kernq.session.landing import Origin, Resolver
 from kernq.session.session import Session
+from kernq.session.unpickling import Origin, Resolver
 from kernq.v1.device_pb2 import ListDevicesRequest
 
 _MAX_RERUNS = 8  # of one task, on one worker whose daemon is in order

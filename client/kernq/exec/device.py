@@ -15,11 +15,11 @@ import numpy as np
 
 from kernq._batch import Batch
 from kernq._buffer import Buffer
-from kernq._cargo import BATCH_BYTES
 from kernq._commands import Commands
 from kernq._records import Report
 from kernq._script import CopyForm, FillForm
 from kernq._steps import Encoded
+from kernq._transport import BATCH_BYTES
 from kernq.exec.memory import Allocation, Mirror
 from kernq.exec.peer import PAGE, Bytes
 from kernq.exec.strays import Strays

@@ -263,7 +263,7 @@ class Launch(google.protobuf.message.Message):
     shared_bytes: builtins.int
     """CUDA's dynamic shared memory."""
     whole: builtins.bool
-    """Run in one piece."""
+    """Run whole, as one slice."""
     checked: builtins.bool
     """Check every access to global memory before it happens."""
     untyped: builtins.bool

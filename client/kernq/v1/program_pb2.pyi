@@ -380,7 +380,7 @@ class DescribeKernelResponse(google.protobuf.message.Message):
     registers: builtins.int
     """For each work-item. Zero where the driver does not tell."""
     why_whole: builtins.str
-    """Why it must run in one piece. Empty if it can be split."""
+    """Why it must run whole. Empty if it can be sliced."""
     sub_group_size: builtins.int
     why_no_pause: builtins.str
     """Why its work-groups cannot pause in their loops. Empty if they can, or have no need to."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from kernq.errors import Error, Reason
-from kernqd.compiler import languages, linking, retarget
+from kernqd.compiler import languages, link_errors, retarget
 from kernqd.compiler.assemblers import assemble
 from kernqd.compiler.ir import UntranslatableError, passes_for, spirv
 from kernqd.protocol import inside
@@ -77,7 +77,9 @@ def build_kernels(request: Build) -> Built:
     try:
         return _rewrite_and_assemble(request, code)
     except Error as error:
-        raise linking.in_users_words(error, passes.undefined_names(code), request.kernels) from None
+        raise link_errors.in_users_words(
+            error, passes.undefined_names(code), request.kernels
+        ) from None
 
 
 def _rewrite_and_assemble(request: Build, code: bytes) -> Built:

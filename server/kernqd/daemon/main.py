@@ -23,10 +23,10 @@ from kernqd.daemon.operations.discovery import find_devices
 from kernqd.daemon.operations.loop import Loop
 from kernqd.daemon.operations.selftest import self_test
 from kernqd.daemon.rpc.gate import Gate
-from kernqd.daemon.rpc.peer import PeerSocket
 from kernqd.daemon.rpc.resumption import take_up
 from kernqd.daemon.rpc.server import Server
 from kernqd.daemon.rpc.service import Service
+from kernqd.daemon.rpc.side_socket import PeerSocket
 from kernqd.daemon.state.database import DAY
 from kernqd.daemon.state.stores import Stores
 from kernqd.daemon.users import Users

@@ -10,7 +10,7 @@ from pathlib import Path
 from kernq.wire.units import show_size
 from kernqd.sandbox import cgroups, scratch
 from kernqd.sandbox.confinement import Confinement, Limit, command
-from kernqd.sandbox.usage import MAX_FILES, Meter, Usage
+from kernqd.sandbox.usage import MAX_FILES, Usage, UsageMeter
 
 _LOOK_SECONDS = 0.1
 
@@ -25,7 +25,7 @@ class Cell:
         self._task_cap = confinement.tasks if confinement else None
         self._scratch: Path | None = None
         self._cgroup: cgroups.Cgroup | None = None
-        self._meter: Meter | None = None
+        self._meter: UsageMeter | None = None
         self._next_look: asyncio.TimerHandle | None = None
 
     def prepare(self, module: str) -> tuple[list[str], Path]:
@@ -39,7 +39,7 @@ class Cell:
     def watch(self, leader: int) -> None:
         assert self._scratch
         may_spawn = self._confinement is None or self._confinement.may_spawn
-        self._meter = Meter(leader, self._scratch, may_spawn)
+        self._meter = UsageMeter(leader, self._scratch, may_spawn)
         self._look_later()
 
     def usage(self) -> Usage:

@@ -27,7 +27,7 @@ class Usage(NamedTuple):
     too_many_files: bool = False
 
 
-class Meter:
+class UsageMeter:
     def __init__(self, leader: int, scratch: Path, may_spawn: bool) -> None:
         self._leader, self._scratch, self._may_spawn = leader, scratch, may_spawn
         self._clocks: dict[int, int] = {}

@@ -17,7 +17,7 @@ from kernq.wire.protocol import WINDOW_BYTES
 from kernqd.protocol import inside
 from kernqd.protocol import work as m
 from kernqd.protocol.framing import Failed
-from kernqd.worker.devices.interface import Module, backend_named
+from kernqd.worker.devices.interface import DeviceModule, backend_named
 from kernqd.worker.devices.split import SplitMemory
 from kernqd.worker.heap import Allocation, Heap, HostMemory
 from kernqd.worker.launching import LoadedKernel
@@ -114,7 +114,7 @@ class RunServer:
         self._link, self._heap, self._config = link, heap, config
         self._windows, self._runs = memory.windows, memory.runs
         self._position = shared[: m.POSITION.size].cast("I")
-        self._modules: dict[str, Module] = {}
+        self._modules: dict[str, DeviceModule] = {}
         self._kernels: dict[tuple[str, str], LoadedKernel] = {}
         self._pausing = False
         self._last_beat = 0.0

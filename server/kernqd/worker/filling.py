@@ -8,7 +8,7 @@ from time import perf_counter
 from kernqd.protocol.plan import Copy, Fill
 from kernqd.worker.devices import split
 from kernqd.worker.heap import Allocation, HostMemory
-from kernqd.worker.meter import Meter
+from kernqd.worker.meter import SliceMeter
 
 _SEED_BYTES = 1 << 16
 
@@ -17,7 +17,7 @@ class Filling:
     group_seconds = 0.0
 
     def __init__(
-        self, step: Fill | Copy, slots: Sequence[Allocation], meter: Meter, is_gpu: bool
+        self, step: Fill | Copy, slots: Sequence[Allocation], meter: SliceMeter, is_gpu: bool
     ) -> None:
         self._step, self._slots, self._meter = step, slots, meter
         self._slice_bytes = 1 << 30 if is_gpu else 32 << 20

@@ -18,7 +18,7 @@ from kernqd.protocol.work import Open, Start
 from kernqd.worker.devices import interface
 from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, Grid, Kernel
 from kernqd.worker.heap import Allocation, Heap
-from kernqd.worker.meter import Meter
+from kernqd.worker.meter import SliceMeter
 from kernqd.worker.pointers import Binding
 from kernqd.worker.room import Room
 from kernqd.worker.saved import SavedGroups, SavedLaunch, Unfit
@@ -45,7 +45,7 @@ class Setting(NamedTuple):
     slots: Sequence[Allocation]
     heap: Heap
     config: Open
-    meter: Meter
+    meter: SliceMeter
 
 
 class Launching:
@@ -127,10 +127,10 @@ class Launching:
         else:
             self._slices = self._slice(launch)
 
-    def _bind(self) -> interface.Launch:
+    def _bind(self) -> interface.DeviceLaunch:
         return self._loaded.kernel.bind(self._binding.arguments(), grid_of(self._step.geometry))
 
-    def _slice(self, launch: interface.Launch) -> Slices:
+    def _slice(self, launch: interface.DeviceLaunch) -> Slices:
         step, loaded, setting = self._step, self._loaded, self._setting
         if layout := room_for(step, loaded, launch.wave, setting.start.room_bytes):
             return self._pausing(launch, Room(setting.heap, layout))
@@ -141,7 +141,7 @@ class Launching:
         slicer = Slicer(step.geometry.groups, wave_limit=wave_limit, **self._options(launch))
         return Slices(launch, slicer, setting.meter)
 
-    def _pausing(self, launch: interface.Launch, room: Room) -> PausingSlices:
+    def _pausing(self, launch: interface.DeviceLaunch, room: Room) -> PausingSlices:
         setting, loaded = self._setting, self._loaded
         if not setting.config.device.stoppable and self._has_new_values():
             loaded.items_per_second = 0.0
@@ -154,7 +154,7 @@ class Launching:
         seconds = setting.start.watchdog_seconds
         return PausingSlices(launch, slicer, setting.meter, room, seconds, written)
 
-    def _options(self, launch: interface.Launch) -> dict[str, Any]:
+    def _options(self, launch: interface.DeviceLaunch) -> dict[str, Any]:
         step, config = self._step, self._setting.config
         most = config.device.max_slice_items // self._group_size
         return {

@@ -9,7 +9,7 @@ from time import perf_counter
 from kernqd.protocol.work import SLICE_BOUNDS
 
 
-class Meter:
+class SliceMeter:
     """Counts slices by length. One that was queued behind another counts from that one's end."""
 
     def __init__(self) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from kernq.errors import Error, Reason
 from kernqd.protocol.plan import Launch, LocalBytes, Pointers, View
 from kernqd.worker.devices.interface import Argument, Interior, LocalMemory
-from kernqd.worker.devices.virtual import AddressSpace, PlacedSpace, Window, pack
+from kernqd.worker.devices.virtual import AddressSpace, Permission, PlacedSpace, pack
 from kernqd.worker.heap import Allocation, Heap
 
 
@@ -82,7 +82,7 @@ class Binding:
         if not self._space:
             return table.memory
         self._origins.append((parameter, -1, 0))
-        return pack(self._space.map(table.memory, Window.whole(table.size)))
+        return pack(self._space.map(table.memory, Permission.whole(table.size)))
 
     def _address(self, view: View, parameter: int, row: int) -> int:
         memory = self._slots[view.slot].memory
@@ -93,9 +93,9 @@ class Binding:
             self._mapped[view] = self._space.map(memory, self._window(view)) + view.offset
         return self._mapped[view]
 
-    def _window(self, view: View) -> Window:
+    def _window(self, view: View) -> Permission:
         for resident in self._step.tile.residents if self._step.tile else ():
             if resident.slot == view.slot:
-                return Window(range(*resident.readable), range(*resident.writable))
+                return Permission(range(*resident.readable), range(*resident.writable))
         span = range(view.offset, view.offset + view.size)
-        return Window(span, span, of_whole=True)
+        return Permission(span, span, of_whole=True)

@@ -26,7 +26,7 @@ _MOST_KEPT = 256
 
 @dataclass(slots=True)
 class PreparedLaunch:
-    launch: interface.Launch
+    launch: interface.DeviceLaunch
     positions: tuple[int, ...]  # of the arguments that change
     layout: struct.Struct  # of their values
     weight: float

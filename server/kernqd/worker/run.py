@@ -17,7 +17,7 @@ from kernqd.protocol.work import Finished, Inline, Open, Start
 from kernqd.worker.filling import Filling
 from kernqd.worker.heap import Allocation, Heap, HostMemory
 from kernqd.worker.launching import Launching, LoadedKernel, Setting
-from kernqd.worker.meter import Meter
+from kernqd.worker.meter import SliceMeter
 from kernqd.worker.prepared import PreparedLaunch, prepare, scalar_layout
 from kernqd.worker.room import Room
 from kernqd.worker.saved import SavedRun, Unfit
@@ -39,7 +39,7 @@ class Run:
         self._done = self._scalars_used = 0
         self._watched: tuple[int, ...] = ()
         self._current: Launching | Filling | None = None
-        self._meter = Meter()
+        self._meter = SliceMeter()
         self._setting = Setting(start, self._slots, heap, config, self._meter)
 
     def set_up(

@@ -10,8 +10,14 @@ from time import perf_counter
 from kernq.errors import Error, Reason
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer, runs_of
 from kernqd.core.scheduling.slices import Slice, Slicer
-from kernqd.worker.devices.interface import SLICES_IN_FLIGHT, Launch, Memory, Pause, RunningSlice
-from kernqd.worker.meter import Meter
+from kernqd.worker.devices.interface import (
+    SLICES_IN_FLIGHT,
+    DeviceLaunch,
+    Memory,
+    Pause,
+    RunningSlice,
+)
+from kernqd.worker.meter import SliceMeter
 from kernqd.worker.room import Room
 
 Region = tuple[Memory, int, int]
@@ -24,7 +30,7 @@ _DIGEST_BYTES = 4 << 20
 class Slices:
     """The slices of a launch whose groups cannot pause."""
 
-    def __init__(self, launch: Launch, slicer: Slicer, meter: Meter) -> None:
+    def __init__(self, launch: DeviceLaunch, slicer: Slicer, meter: SliceMeter) -> None:
         self.slicer = slicer
         self._launch, self._meter = launch, meter
         self._flight: deque[tuple[Slice, Pause | None, RunningSlice, float]] = deque()
@@ -77,9 +83,9 @@ class PausingSlices(Slices):
 
     def __init__(
         self,
-        launch: Launch,
+        launch: DeviceLaunch,
         slicer: PausingSlicer,
-        meter: Meter,
+        meter: SliceMeter,
         room: Room,
         watchdog_seconds: float,
         written: Sequence[Region] | None,

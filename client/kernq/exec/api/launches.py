@@ -39,7 +39,7 @@ _RULE = Rule(
 )
 
 
-class Launch:
+class LaunchTemplate:
     """A launch but for its scalars."""
 
     def __init__(self, call: Call, kernel: Kernel, head: bytes) -> None:
@@ -124,14 +124,14 @@ class Launch:
 class Launches:
     """A command's action: launches in a row, each with its scalars."""
 
-    def __init__(self, process: Process, row: list[tuple[Launch, bytes]]) -> None:
+    def __init__(self, process: Process, row: list[tuple[LaunchTemplate, bytes]]) -> None:
         self._process, self._row = process, row
 
-    def launches_of(self, kernel: str) -> list[Launch]:
+    def launches_of(self, kernel: str) -> list[LaunchTemplate]:
         return list(dict.fromkeys(each for each, _ in self._row if each.kernel.name == kernel))
 
     def __call__(self, device: Device) -> None:
-        scalars: defaultdict[Launch, list[bytes]] = defaultdict(list)
+        scalars: defaultdict[LaunchTemplate, list[bytes]] = defaultdict(list)
         for launch, given in self._row:
             scalars[launch].append(given)
         for launch, each in scalars.items():
@@ -142,7 +142,7 @@ class Launches:
             launch.kernel.last_stray = stray
         device.add_launches(steps, self._row)
 
-    def _step(self, launch: Launch, scalars: bytes, stray: int) -> Encoded:
+    def _step(self, launch: LaunchTemplate, scalars: bytes, stray: int) -> Encoded:
         process, kernel = self._process, launch.kernel
         if not (kernel.direct or kernel.last_stray == stray or process.setup.checked):
             # It may have no such build, as when its variables are in use. Then it runs as it is.
@@ -194,11 +194,13 @@ def _launch(
     call.enqueue(queue, order, type, Event(Launches(call.process, row)))
 
 
-def checked_launch(call: Call, kernel: Kernel, size: Sizes, group: Sizes, offset: Sizes) -> Launch:
+def checked_launch(
+    call: Call, kernel: Kernel, size: Sizes, group: Sizes, offset: Sizes
+) -> LaunchTemplate:
     require(0 not in group, Code.INVALID_WORK_GROUP_SIZE)
     if why := kernel.described.unsupported:
         raise cannot_run(kernel.name, why)
-    launch = Launch(
+    launch = LaunchTemplate(
         call, kernel, _head(kernel.built._request.program_id, kernel.name, size, group, offset)
     )
     # A launch of a new shape waits for the build and the checks, so that it is the call that fails.

@@ -12,7 +12,7 @@ from collections.abc import Callable
 from kernq.errors import Error
 from kernq.exec.api.calls import Call
 from kernq.exec.api.kernels import Kernel
-from kernq.exec.api.launches import Launch, Launches, checked_launch
+from kernq.exec.api.launches import Launches, LaunchTemplate, checked_launch
 from kernq.exec.api.objects import EventObject, Queue
 from kernq.exec.codes import Refused
 from kernq.exec.constants import Command
@@ -21,7 +21,7 @@ from kernq.exec.process import Process
 from kernq.exec.timeline import COMPLETE, Event
 
 Arguments = tuple[int, ...]
-_Last = tuple[bytes, Kernel, Launch]
+_Last = tuple[bytes, Kernel, LaunchTemplate]
 
 _LAUNCH = Command.NDRANGE_KERNEL
 _LOW = 0xFFFFFFFF
@@ -39,9 +39,9 @@ class Loops:
 
     def __init__(self, process: Process) -> None:
         self._process, self._objects, self._call = process, process.objects, Call(process, None)
-        self._known: dict[object, Launch] = {}
+        self._known: dict[object, LaunchTemplate] = {}
         self._queue: Queue | None = None  # of the row that is being gathered
-        self._row: list[tuple[Launch, bytes]] = []
+        self._row: list[tuple[LaunchTemplate, bytes]] = []
         self._event = Event()
         self._handles: set[int] = set()  # of the row's events, which most programs drop at once
         self._last: _Last | None = None  # while only scalars change
@@ -139,7 +139,7 @@ class Loops:
 
     def _learn(
         self, key: object, kernel: Kernel, arguments: Arguments, sizes: bytes
-    ) -> Launch | None:
+    ) -> LaunchTemplate | None:
         words, count = iter(memoryview(sizes).cast("Q")), arguments[2] & _LOW
         offset, size, group = (
             tuple([next(words) for _ in range(count if at else 0)]) for at in arguments[3:6]

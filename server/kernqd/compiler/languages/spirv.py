@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from kernqd.compiler import linking
+from kernqd.compiler import link_errors
 from kernqd.compiler.ir import spirv
 from kernqd.protocol.diagnostics import compile_failed
 from kernqd.protocol.hardware import DeviceInfo, Form
@@ -33,5 +33,5 @@ def describe(code: bytes, log: str = "") -> Translation:
     if not kernels:
         raise compile_failed(log, "The program has no kernel. In OpenCL C, mark one with __kernel.")
     if undefined := [name for name in spirv.undefined_names(code) if not _RESERVED.match(name)]:
-        raise linking.undefined(undefined, log)
+        raise link_errors.undefined(undefined, log)
     return Translation(code, tuple(kernels), log)

@@ -10,7 +10,7 @@ from operator import add, floordiv
 from kernq.errors import Error, Reason, cannot_run
 from kernq.wire.units import counted, show_size
 from kernqd.core.planning.groups import choose_local_size, divisors, narrowed, preferred_size
-from kernqd.core.planning.request import Launch, Local
+from kernqd.core.planning.request import LaunchRequest, Local
 from kernqd.protocol.addresses import ALIGNMENT
 from kernqd.protocol.hardware import DeviceInfo, KernelLimits
 from kernqd.protocol.plan import Geometry
@@ -59,7 +59,7 @@ class Planner:
     device: DeviceInfo
     unsliceable: str = ""  # why its module was built without the slicing pass
 
-    def plan(self, launch: Launch) -> tuple[Geometry, list[str]]:
+    def plan(self, launch: LaunchRequest) -> tuple[Geometry, list[str]]:
         """Return the geometry and notes for the report, or raise `INVALID_LAUNCH`."""
         dimensions = len(launch.global_size)
         self._check_shape(launch)
@@ -134,7 +134,7 @@ class Planner:
     def _refuse(self, message: str, **details: object) -> Error:
         return Error(Reason.INVALID_LAUNCH, message, kernel=self.kernel.name, **details)
 
-    def _check_shape(self, launch: Launch) -> None:
+    def _check_shape(self, launch: LaunchRequest) -> None:
         sizes, local = launch.global_size, launch.local_size
         if not 1 <= len(sizes) <= 3:
             raise self._refuse(f"global_size has {len(sizes)} dimensions. Give one, two or three.")
@@ -165,7 +165,7 @@ class Planner:
                 "the third number in <<<grid, block, bytes>>>."
             )
 
-    def _doubts(self, launch: Launch) -> Iterator[str]:
+    def _doubts(self, launch: LaunchRequest) -> Iterator[str]:
         """Yield notes on what may be meant, but is more often a slip."""
         kernel, items = self.kernel, math.prod(launch.global_size)
         if kernel.single_task and items > 1:
@@ -179,7 +179,7 @@ class Planner:
                 "no room. If it used the array its results may be wrong: give shared_bytes."
             )
 
-    def _offset(self, launch: Launch) -> Triple:
+    def _offset(self, launch: LaunchRequest) -> Triple:
         """Check the global offset. It is the slicing pass that makes a kernel see one."""
         offset, sizes = launch.global_offset, launch.global_size
         if not any(offset):

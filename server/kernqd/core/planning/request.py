@@ -85,7 +85,7 @@ class LaunchPart(Struct, frozen=True):
     local_size: tuple[int, ...]  # for which the launch was cut; empty while that is being decided
 
 
-class Launch(Struct, frozen=True):
+class LaunchRequest(Struct, frozen=True):
     program_id: str
     kernel: str
     arguments: tuple[Argument, ...]
@@ -113,7 +113,7 @@ class Copy(Struct, frozen=True):
     target: Region
 
 
-Step = Launch | Fill | Copy
+Step = LaunchRequest | Fill | Copy
 
 
 class Script(Struct, frozen=True):

@@ -18,7 +18,7 @@ from kernqd.daemon.jobs.postmortem import blame_earlier, explain, explain_severa
 from kernqd.daemon.jobs.programs import Program
 from kernqd.daemon.jobs.script import BoundLaunch
 from kernqd.daemon.jobs.script_cache import Prepared
-from kernqd.daemon.workers.modules import Module
+from kernqd.daemon.workers.modules import LoadedModule
 from kernqd.daemon.workers.windows import Window
 from kernqd.daemon.workers.worker import Worker
 from kernqd.protocol import plan
@@ -73,7 +73,7 @@ class Batch:
         self.worker: Worker
         self.plan: Plan
         self.claim: Claim | None = None
-        self.pinned: list[Module] = []
+        self.pinned: list[LoadedModule] = []
         self._room: Claim | None = None  # for paused groups
         self.room_in_claim = 0  # bytes for them that idle buffers had to give up
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled

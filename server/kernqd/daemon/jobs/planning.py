@@ -9,11 +9,11 @@ from kernq.errors import Error, Reason
 from kernq.wire.units import counted
 from kernqd.core.planning.arguments import view_of
 from kernqd.core.planning.geometry import Planner, in_own_order
-from kernqd.core.planning.request import Launch, Local
+from kernqd.core.planning.request import LaunchRequest, Local
 from kernqd.core.planning.tiles import Tiling, instead_of_tiles
 from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.script import BoundLaunch, CheckedScript
-from kernqd.daemon.workers.modules import Module
+from kernqd.daemon.workers.modules import LoadedModule
 from kernqd.protocol import plan
 from kernqd.protocol.addresses import EVERY_REAL
 from kernqd.protocol.hardware import DeviceInfo
@@ -31,7 +31,7 @@ _NOTHING = plan.Fill(plan.View(0, 0, 0), b"")
 class Plan:
     """A script as its worker runs it. It holds for as long as the modules stay loaded."""
 
-    modules: list[Module]
+    modules: list[LoadedModule]
     kernels: tuple[tuple[str, str], ...]
     notes: dict[str, None]
     steps: list[plan.Step] = field(default_factory=list)
@@ -42,7 +42,7 @@ class Plan:
     room_bytes: int = 0  # the most device memory that the paused groups of one step may take
 
 
-async def make_plan(script: CheckedScript, modules: list[Module]) -> Plan:
+async def make_plan(script: CheckedScript, modules: list[LoadedModule]) -> Plan:
     pairs = zip(modules, script.entries, strict=True)
     kernels = tuple((module.key, entry.kernel.symbol) for module, entry in pairs)
     fallbacks = (n for program in script.programs.values() for n in program.notes(script.device))
@@ -88,7 +88,9 @@ def _launch(script: CheckedScript, made: Plan, index: int, step: BoundLaunch) ->
     return planned
 
 
-def _room_bytes(step: plan.Launch, kernel: Signature, module: Module, device: DeviceInfo) -> int:
+def _room_bytes(
+    step: plan.Launch, kernel: Signature, module: LoadedModule, device: DeviceInfo
+) -> int:
     """Only the worker knows the size of a wave, so this goes by a bound on it."""
     shape, limits = step.geometry, module.limits[kernel.symbol]
     if shape.whole or not (frame := module.frames.get(kernel.symbol)):
@@ -105,7 +107,7 @@ def _room_bytes(step: plan.Launch, kernel: Signature, module: Module, device: De
 
 
 def _geometry(
-    script: CheckedScript, kernel: Signature, module: Module, launch: Launch
+    script: CheckedScript, kernel: Signature, module: LoadedModule, launch: LaunchRequest
 ) -> tuple[plan.Geometry, list[str]]:
     """Launches repeat themselves, within a job and from one to the next."""
     local = tuple([argument for argument in launch.arguments if type(argument) is Local])

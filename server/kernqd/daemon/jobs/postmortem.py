@@ -27,7 +27,7 @@ def explain(
     error: Error,
     kernel: Signature,
     step: plan.Launch,
-    asked: request.Launch,
+    asked: request.LaunchRequest,
     why_no_pause: str = "",
 ) -> Error:
     """Name the kernel and the next step."""
@@ -166,7 +166,7 @@ def _watchdog(
 
 
 def _stray(
-    kernel: Signature, step: plan.Launch, asked: request.Launch, raw: dict[str, Any]
+    kernel: Signature, step: plan.Launch, asked: request.LaunchRequest, raw: dict[str, Any]
 ) -> Error:
     parameter, row, offset, size = (raw[name] for name in _FIGURES[:4])
     access = raw.get("access") if raw.get("access") in ("write", "print") else "read"

@@ -17,7 +17,7 @@ from kernqd.daemon.compiling.compiler import Compiler, build_key
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.users import User
 from kernqd.daemon.workers.device import Lease, SharedDevice, Tenant
-from kernqd.daemon.workers.modules import Module
+from kernqd.daemon.workers.modules import LoadedModule
 from kernqd.protocol.addresses import virtual_signature
 from kernqd.protocol.compiling import Build, Built, Translated
 from kernqd.protocol.signature import Signature
@@ -66,7 +66,7 @@ class Program:
         limits.HELD_BYTES.check(user.held_bytes + self._size)
         user.held_bytes += self._size
         self._instance = next(_instances)
-        self._state: tuple[Lease, Module] | None = None
+        self._state: tuple[Lease, LoadedModule] | None = None
         self._holders = 1
 
     @classmethod
@@ -145,7 +145,9 @@ class Program:
             )
         return self._virtual
 
-    async def build_only(self, kernel: Signature, device: SharedDevice, tenant: Tenant) -> Module:
+    async def build_only(
+        self, kernel: Signature, device: SharedDevice, tenant: Tenant
+    ) -> LoadedModule:
         """Load a kernel to learn its limits."""
         with self._held(), device.in_use(tenant):
             virtual = self.settle_addressing(False) if self.stateful else self.checked
@@ -180,7 +182,7 @@ class Program:
 
     async def load(
         self, kernel: Signature, virtual: bool, device: SharedDevice, lease: Lease
-    ) -> Module:
+    ) -> LoadedModule:
         """Return the pinned module that holds this kernel.
 
         A kernel is built alone, so that a bad one does not sink its file. Kernels that share

@@ -25,7 +25,7 @@ from kernqd.core.planning.request import (
     Argument,
     Copy,
     Fill,
-    Launch,
+    LaunchRequest,
     Region,
     Request,
     Script,
@@ -66,7 +66,7 @@ class Entry:
 
 @dataclass(slots=True)
 class BoundLaunch:
-    launch: Launch
+    launch: LaunchRequest
     entry: int
     arguments: tuple[plan.Bound, ...]
     scalars: tuple[int, ...]  # positions in `arguments`
@@ -80,7 +80,7 @@ class CheckedScript:
         self.arrays, self.footprint, self.user = script.arrays, script.footprint, holdings.user
         self.holdings, self.tenant, self.buffer_ids = holdings, holdings.tenant, script.buffer_ids
         self.buffers: list[Buffer] = [holdings.buffer(id) for id in script.buffer_ids]
-        ids = {step.program_id for step in script.steps if isinstance(step, Launch)}
+        ids = {step.program_id for step in script.steps if isinstance(step, LaunchRequest)}
         self.programs = {id: holdings.program(id) for id in ids}
         self.device = holdings.place(self.programs.values(), self.buffers)
         self.entries: list[Entry] = []
@@ -124,7 +124,7 @@ class CheckedScript:
     async def check(self) -> None:
         async for index, step in paced(self._script.steps):
             try:
-                if isinstance(step, Launch):
+                if isinstance(step, LaunchRequest):
                     self.steps.append(await self._launch(step))
                 else:
                     self.steps.append(self._move(step))
@@ -242,7 +242,7 @@ class CheckedScript:
                     return
         raise malformed("an array on the host that is not inline must be its batch's one copy")
 
-    async def _launch(self, launch: Launch) -> BoundLaunch:
+    async def _launch(self, launch: LaunchRequest) -> BoundLaunch:
         program = self.programs[launch.program_id]
         kernel = program.kernel(launch.kernel, self.device)
         check_features(kernel, self.device.info)

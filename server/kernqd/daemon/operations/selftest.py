@@ -6,7 +6,7 @@ import asyncio
 import struct
 
 from kernq.errors import Error, Reason
-from kernqd.core.planning.request import Array, Launch, Layout, Region, Request, Script
+from kernqd.core.planning.request import Array, LaunchRequest, Layout, Region, Request, Script
 from kernqd.daemon.compiling.compiler import Compiler
 from kernqd.daemon.jobs.batch import Batch, Numbering
 from kernqd.daemon.jobs.holdings import Holdings
@@ -38,7 +38,7 @@ async def self_test(device: SharedDevice, compiler: Compiler, settings: Settings
     user = User(DAEMON, "kernqd", Quotas())
     holdings = Holdings(user, [device])
     layout = Layout("i", 4, (_ITEMS,))
-    launch = Launch("test", "test", (Region(0, layout),), (_ITEMS,), (8,))
+    launch = LaunchRequest("test", "test", (Region(0, layout),), (_ITEMS,), (8,))
     script = Script((launch,), (Array(layout, False, True, True),), ())
     job = Job("test", user, lambda job: ended.set() if job.ended else None)
     ended = asyncio.Event()

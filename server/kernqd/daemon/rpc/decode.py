@@ -21,8 +21,8 @@ from kernqd.core.planning.request import (
     Copy,
     Field,
     Fill,
-    Launch,
     LaunchPart,
+    LaunchRequest,
     Layout,
     Local,
     Region,
@@ -207,7 +207,7 @@ class _StepReader:
                 return Copy(self._region(message.copy.source), self._region(message.copy.target))
         raise malformed("a step has no action")
 
-    async def _launch(self, launch: job_pb2.Launch) -> Launch:
+    async def _launch(self, launch: job_pb2.Launch) -> LaunchRequest:
         arguments = launch.arguments
         limits.ARGUMENTS.check(len(arguments))
         limits.ARRAYS.check(max(len(launch.clear), len(launch.placements)))
@@ -223,7 +223,7 @@ class _StepReader:
             raise malformed("a kernel's name is too long, or a launch has too many dimensions")
         if any(index >= len(self._arrays) for index in clear):
             raise malformed("a launch clears an array that the job does not have")
-        return Launch(
+        return LaunchRequest(
             launch.program_id,
             launch.kernel,
             tuple([await self._argument(argument) for argument in arguments]),

@@ -21,7 +21,7 @@ _MAX_BYTES = 256 << 20
 
 
 @dataclass(eq=False, slots=True)
-class Module:
+class LoadedModule:
     key: str
     size: int
     limits: dict[str, KernelLimits]
@@ -41,11 +41,11 @@ class Modules:
     ) -> None:
         """`exclusive` gives sole use of the worker's run channel."""
         self._worker, self._exclusive, self._load_seconds = worker, exclusive, load_seconds
-        self._loaded: dict[str, Module] = {}  # least recently used first
+        self._loaded: dict[str, LoadedModule] = {}  # least recently used first
 
     async def pin(
         self, key: str, kernels: tuple[Signature, ...], build: Callable[[], Awaitable[Built]]
-    ) -> Module:
+    ) -> LoadedModule:
         """Return the module, built and loaded if need be. Lower its `pins` when done."""
         while key not in self._loaded:
             # A load cannot be called back, so it goes on even if this job is cancelled.
@@ -56,7 +56,7 @@ class Modules:
         module.pins += 1
         return module
 
-    def pin_again(self, modules: Sequence[Module]) -> bool:
+    def pin_again(self, modules: Sequence[LoadedModule]) -> bool:
         """Pin them all if they are all still loaded, and tell whether they are."""
         for module in modules:
             if self._loaded.get(module.key) is not module:
@@ -70,7 +70,7 @@ class Modules:
     def pinned(self) -> bool:
         return any(module.pins for module in self._loaded.values())
 
-    async def expose(self, module: Module, variable: Variable) -> int:
+    async def expose(self, module: LoadedModule, variable: Variable) -> int:
         """Return a handle for a global variable's memory."""
 
         async def ask() -> Error | None:
@@ -92,7 +92,7 @@ class Modules:
             raise
         return handle
 
-    def unload(self, module: Module) -> None:
+    def unload(self, module: LoadedModule) -> None:
         del self._loaded[module.key]
         self._worker.send(m.Unload(module.key))
 
@@ -125,7 +125,7 @@ class Modules:
             wrong = Error(Reason.KERNEL_FAULT, "The worker gave a wrong reply.")
             self._worker.kill(wrong)
             return wrong
-        self._loaded[key] = Module(
+        self._loaded[key] = LoadedModule(
             key, len(built.image), reply.limits, built.why_whole, built.frames, built.why_no_pause
         )
         return None

@@ -126,7 +126,7 @@ class RunningSlice(Protocol):
         """
 
 
-class Launch(Protocol):
+class DeviceLaunch(Protocol):
     """A kernel with its arguments, ready to be run in slices."""
 
     @property
@@ -156,10 +156,10 @@ class Kernel(Protocol):
     @property
     def limits(self) -> KernelLimits: ...
 
-    def bind(self, arguments: Sequence[Argument], grid: Grid) -> Launch: ...
+    def bind(self, arguments: Sequence[Argument], grid: Grid) -> DeviceLaunch: ...
 
 
-class Module(Protocol):
+class DeviceModule(Protocol):
     def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel: ...
 
     def variable(self, symbol: str) -> Memory:
@@ -174,7 +174,7 @@ class Device(Protocol):
     def allocate(self, size: int) -> Divisible:
         """Return `size` bytes, at least one, that may hold anything."""
 
-    def load(self, image: bytes, sliceable: bool) -> Module:
+    def load(self, image: bytes, sliceable: bool) -> DeviceModule:
         """Load what the compiler made. If not `sliceable`, launches come in one piece."""
 
     def share(self, memory: memoryview) -> None:
@@ -183,7 +183,7 @@ class Device(Protocol):
     def unshare(self, memory: memoryview) -> None: ...
 
     def drain(self) -> None:
-        """Wait for all that `Launch.enqueue` has queued."""
+        """Wait for all that `DeviceLaunch.enqueue` has queued."""
 
 
 class Joined(Divisible, Protocol):

@@ -16,7 +16,7 @@ _ONE_PART = 63  # a shift that leaves nothing of any offset
 
 
 @dataclass(frozen=True, slots=True)
-class Window:
+class Permission:
     """The bytes of a buffer that a kernel may read, and those among them that it may write."""
 
     readable: range
@@ -31,7 +31,7 @@ class Window:
             raise ValueError(f"{writable} and {readable} make no window")
 
     @classmethod
-    def whole(cls, size: int, writable: bool = True) -> Window:
+    def whole(cls, size: int, writable: bool = True) -> Permission:
         return cls(range(size), range(size if writable else 0))
 
     @property
@@ -76,7 +76,7 @@ class AddressSpace:
         self._tag_shift = addresses.OFFSET_BITS
         self._others = bytes(ENTRY.size)
 
-    def map(self, memory: Memory | None, window: Window) -> int:
+    def map(self, memory: Memory | None, window: Permission) -> int:
         """Return the pointer to a new buffer's byte 0. An empty window needs no memory."""
         number = len(self._entries)
         if number == addresses.MAX_BUFFERS:
@@ -146,7 +146,7 @@ class PlacedSpace(AddressSpace):
             self._others = ENTRY.pack(*window, *window, start, 0, _ONE_PART, self._parts.address)
 
     def place(self, memory: Memory, span: range, address: int) -> None:
-        entry = _entry(address - span.start, memory, Window(span, span, of_whole=True))
+        entry = _entry(address - span.start, memory, Permission(span, span, of_whole=True))
         first, last = ((at >> CELL_BITS) - CELLS.start for at in (address, address + len(span)))
         self._entries += [bytes(ENTRY.size)] * (last + 1 - len(self._entries))
         self._entries[first : last + 1] = [entry] * (last + 1 - first)
@@ -158,7 +158,7 @@ class PlacedSpace(AddressSpace):
             parts.free()
 
 
-def _entry(zero: int, memory: Memory | None, window: Window) -> bytes:
+def _entry(zero: int, memory: Memory | None, window: Permission) -> bytes:
     readable, writable = window.readable, window.writable
     if not readable:
         return bytes(ENTRY.size)

@@ -77,8 +77,8 @@ class Device:
             inside.libc.madvise(ctypes.c_void_p(start), length, mmap.MADV_HUGEPAGE)
         return memory
 
-    def load(self, image: bytes, sliceable: bool) -> Module:
-        return Module(self, Program(self.queue, image), sliceable)
+    def load(self, image: bytes, sliceable: bool) -> SyclModule:
+        return SyclModule(self, Program(self.queue, image), sliceable)
 
     def share(self, memory: memoryview) -> None:
         """dpctl cannot prepare memory that it did not allocate."""
@@ -89,7 +89,7 @@ class Device:
         self.stream.drain()
 
 
-class Module:
+class SyclModule:
     def __init__(self, device: Device, program: Program, sliceable: bool) -> None:
         self._device = device
         self._program = program
@@ -130,11 +130,11 @@ class Kernel:
             items_per_unit=device.threads_per_unit * handle.max_sub_group_size,
         )
 
-    def bind(self, arguments: Sequence[Argument], grid: Grid) -> Launch:
-        return Launch(self, arguments, grid)
+    def bind(self, arguments: Sequence[Argument], grid: Grid) -> SyclLaunch:
+        return SyclLaunch(self, arguments, grid)
 
 
-class Launch:
+class SyclLaunch:
     def __init__(self, kernel: Kernel, arguments: Sequence[Argument], grid: Grid) -> None:
         self._kernel = kernel
         self._arguments = [_convert(argument) for argument in arguments]
