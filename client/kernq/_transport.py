@@ -23,7 +23,8 @@ _MANY_ARRAYS = 8
 _SMALL_BYTES = 1 << 20
 _PACK_BYTES = 1 << 30
 _WORTH_A_WINDOW = 1 << 15
-# Inline arrays wait in the daemon's memory, where a user's full queue of larger ones has no room.
+# Inline arrays are sent again from the start after a cut. They also wait in the daemon's memory,
+# where a user's full queue of larger ones has no room.
 _FEW_JOBS, _MODEST_BYTES = 4, 3 << 20
 
 
@@ -43,7 +44,7 @@ def load(
     if may_inline:
         if small_bytes >= _WORTH_A_WINDOW:
             window = session.mover.windows.borrow(client_id)
-        room = SCRIPT_INLINE_BYTES if session.link.unfinished_jobs < _FEW_JOBS else _MODEST_BYTES
+        room = BATCH_BYTES if session.link.unfinished_jobs < _FEW_JOBS else _MODEST_BYTES
         room = WINDOW_BYTES if window else room
     forms, size = [], 0
     for array in arrays:

@@ -1,5 +1,7 @@
 """The things that a client does. Each round submits jobs and checks all that comes back."""
 
+import contextlib
+
 import numpy as np
 
 import kernq
@@ -106,6 +108,9 @@ def detached(session):
         fetched[:] = job.result().arrays["data"]
     assert session.tally.outcomes[job.id] in ("ok", "CANCELLED", "UNAVAILABLE"), "it was lost"
     session.connect()
+    if session.tally.outcomes[job.id] == "UNAVAILABLE":  # That may have been the wait's alone.
+        with contextlib.suppress(kernq.Error):
+            session.gpu.job(job.id).result()
     session.gpu.delete_result(job.id)
 
 

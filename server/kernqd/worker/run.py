@@ -10,7 +10,7 @@ from typing import Any, cast
 from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
-from kernq.errors import invalid
+from kernq.errors import Error, Reason, invalid
 from kernqd.core.scheduling.slices import PATIENCE, Slice
 from kernqd.protocol.plan import Launch
 from kernqd.protocol.work import Finished, Inline, Open, Start
@@ -161,9 +161,13 @@ class Run:
                     drain()
                     if perf_counter() > due:
                         break
-                    position[0] = position[1] = step
-                    weight = 0.0
+                    position[0], weight = step, 0.0
+                position[1] = step
                 launch = prepared.get(order[step]) or self._prepare(order[step])
+        except Error as error:
+            if error.reason is Reason.INVALID_LAUNCH:  # What one of a row is refused for, all are.
+                position[1] = step
+            raise
         finally:
             drain()
         self._meter.slice_ended(began, step - self._done)

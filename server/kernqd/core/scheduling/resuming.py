@@ -73,7 +73,7 @@ class PausingSlicer(Slicer):
         is_crowded = self._wave / 2 < self.total <= self._wave
         self._looks = _FIRST_LOOKS if chains and is_crowded and not self._polls else 0
         self._chains = chains and not self._polls
-        self._overfills = self._stoppable and not (chains or self._polls)
+        self._overfills = self._stoppable and not (chains or self._polls or self._is_fine)
         self._ordered: list[bool] = []  # for each such slice in flight, whether it has fresh groups
         self._few_end = False
         self._latest = range(0)  # the groups that the latest slice with orders names lie in this

@@ -87,7 +87,7 @@ class Slicer:
         self._wave, self._target, self._polls = wave, target, polls
         self.todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
         self._previous = (0, 0.0)
-        fine = target < _FINE_SECONDS
+        self._is_fine = fine = target < _FINE_SECONDS
         # Groups that wait for each other must be on the device together.
         self._least = 1 if fine and not polls else wave
         probe = 1 if fine or not stoppable else max(_PROBE_GROUPS, _PROBE_WAVES * wave)
