@@ -161,11 +161,11 @@ class Run:
                     drain()
                     if perf_counter() > due:
                         break
-                    position[0], weight = step, 0.0
-                position[1] = step
+                    position[0] = position[1] = step
+                    weight = 0.0
                 launch = prepared.get(order[step]) or self._prepare(order[step])
         except Error as error:
-            if error.reason is Reason.INVALID_LAUNCH:  # What one of a row is refused for, all are.
+            if error.reason is not Reason.KERNEL_FAULT:  # A row is refused at its first launch.
                 position[1] = step
             raise
         finally:
