@@ -6,6 +6,7 @@ import logging
 from collections.abc import Iterable
 from typing import Any
 
+import dask
 import distributed
 
 from kernq._client import Client
@@ -16,6 +17,11 @@ from kernq.session.config import find_target
 _THREADS = 3  # One part is loaded and one is stored while a third is on the device.
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _QUIET: dict[str, Any] = {"silence_logs": logging.WARNING}
+# These feed a dashboard that is off, and would wake each process 150 times a second.
+_UNWATCHED: dict[str, Any] = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.tick.interval": "500ms",
+}
 
 
 def cluster(addresses: Iterable[str], *, token: str | None = None) -> distributed.Client:
@@ -40,7 +46,8 @@ def cluster(addresses: Iterable[str], *, token: str | None = None) -> distribute
         for name, plugin in plugins.items()
     }
     scheduler = {"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0}}
-    return _OwningClient(distributed.SpecCluster(workers, scheduler, **_QUIET))
+    with dask.config.set(_UNWATCHED):
+        return _OwningClient(distributed.SpecCluster(workers, scheduler, **_QUIET))
 
 
 class _OwningClient(distributed.Client):
