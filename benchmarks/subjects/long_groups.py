@@ -10,6 +10,7 @@ from benchmarks.harness.timing import calibrate, interleave, timed
 from kernqd.settings import Settings
 
 _DATA = 1 << 20
+_PIECES = 50  # as many as a second has slices
 
 
 def measure(bench):
@@ -48,11 +49,17 @@ def _compare(bench, served, private, title, kernel, size, group, at_most):
     turns = calibrate(theirs, 1, bench.pick(sycl=1.0, cuda=1.0, quick=0.1))
     ours(1)
     contenders = {"ours": lambda: ours(turns), "theirs": lambda: theirs(turns)}
+    pieces, cut = min(turns, _PIECES), _Trial(private, kernel, size, group)
+    if bench.backend == "sycl":  # A CPU's threads sleep between launches, and may wake elsewhere.
+        scale = turns / (turns // pieces * pieces)
+        contenders["cut"] = lambda: scale * sum(cut(turns // pieces) for _ in range(pieces))
     times = interleave(contenders, bench.pick(sycl=7, cuda=3, quick=1))
     require(np.allclose(ours.result(), theirs.result(), rtol=1e-3, atol=1e-3))
     note = f"{turns:,} turns, {ours.reports[-1].slices} slices"
     beside = bench.runtime, times["theirs"]
     bench.record(title, "s", times["ours"], *beside, at_most=at_most, note=note)
+    if "cut" in times:
+        bench.record(f"{title}: the floor, {pieces} direct launches", "s", times["cut"], *beside)
     longest = max(report.longest_slice_seconds for report in ours.reports[1:])
     target = "slice_seconds", [Settings().slice_seconds]
     bench.record(f"{title}: the longest slice", "ms", [longest], *target, at_most=2.5)
