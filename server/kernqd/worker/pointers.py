@@ -90,10 +90,10 @@ class Binding:
             return memory.address + view.offset
         if view not in self._mapped:
             self._origins.append((parameter, row, view.offset))
-            self._mapped[view] = self._space.map(memory, self._window(view)) + view.offset
+            self._mapped[view] = self._space.map(memory, self._permission(view)) + view.offset
         return self._mapped[view]
 
-    def _window(self, view: View) -> Permission:
+    def _permission(self, view: View) -> Permission:
         for resident in self._step.tile.residents if self._step.tile else ():
             if resident.slot == view.slot:
                 return Permission(range(*resident.readable), range(*resident.writable))

@@ -20,14 +20,12 @@ from kernqd.compiler.ir.spirv.pausing.body import Body, Decorations, incoming
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.frames import Frames, Variable
 from kernqd.compiler.ir.spirv.pausing.plan import Party, Phase, Plan, Stop
-from kernqd.compiler.ir.spirv.pausing.runs import Run, runs
+from kernqd.compiler.ir.spirv.pausing.runs import Reader, Run, runs
 from kernqd.compiler.ir.spirv.pausing.scheduler import ENDED, Scheduler
 from kernqd.compiler.ir.spirv.pausing.state import State
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.pausing import Frame
-
-_Reader = Callable[[int], int]
 
 
 @dataclass
@@ -254,7 +252,7 @@ class Rewriter:
                     self._move(loop.latches[0], loop.head, self._reader(copy, defined))
                 self._stop(run.stop)
 
-    def _or_fixed(self, read: _Reader) -> _Reader:
+    def _or_fixed(self, read: Reader) -> Reader:
         """Let a reader also give the fixed values that its block has not come to."""
         is_fixed = self._values.is_fixed
         return lambda value: self._frames.fixed(value) if is_fixed(value) else read(value)
@@ -270,7 +268,7 @@ class Rewriter:
             return body.module.integer(operands[1]) != Scope.WORKGROUP  # the scheduler has one
         return op not in (Op.PHI, Op.VARIABLE)
 
-    def _reader(self, copy: _Copy, defined: set[int]) -> _Reader:
+    def _reader(self, copy: _Copy, defined: set[int]) -> Reader:
         """Return a function that gives a value within a block that defines those."""
         loaded: dict[int, int] = {}
 
@@ -285,12 +283,12 @@ class Rewriter:
 
         return read
 
-    def _with_inputs(self, instruction: Instruction, read: _Reader) -> Instruction:
+    def _with_inputs(self, instruction: Instruction, read: Reader) -> Instruction:
         names = {value: read(value) for value in self._body.inputs(instruction)}
         return self._body.module.renamed(instruction, names)
 
     def _jump(
-        self, copy: _Copy, source: int, target: int, read: _Reader, hints: list[Instruction]
+        self, copy: _Copy, source: int, target: int, read: Reader, hints: list[Instruction]
     ) -> None:
         code = self._code
         self._move(source, target, read)
@@ -306,7 +304,7 @@ class Rewriter:
                 self._begin_strip(loop, read)
             self._enter(copy, loop)
 
-    def _begin_strip(self, loop: Loop, read: _Reader) -> None:
+    def _begin_strip(self, loop: Loop, read: Reader) -> None:
         """Fill its tank, and go into its unchecked copy if that is sure to be enough."""
         code = self._code
         self._scheduler.refill(loop)
@@ -316,7 +314,7 @@ class Rewriter:
                 self._scheduler.charge_ahead(loop, needed)
                 self._enter(unchecked, loop)
 
-    def _move(self, source: int, target: int, read: _Reader) -> None:
+    def _move(self, source: int, target: int, read: Reader) -> None:
         """Give a block's phis their values."""
         body = self._body
         moves = {phi: incoming(phi)[source] for phi in body.phis(target)}
