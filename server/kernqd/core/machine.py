@@ -247,7 +247,7 @@ class JobMachine:
     def _stored(self, event: Stored) -> Actions:
         self._batches -= 1
         if self._closed and not self._batches:
-            self.state, self.error = State.ENDED, None
+            self._end(None)
             return (Action.SUCCEED,)
         if self.error:
             return (Action.ACKNOWLEDGE, *self._fail(self.error))
@@ -286,8 +286,12 @@ class JobMachine:
     def _fail(self, error: Error) -> Actions:
         """The one way to end without success."""
         has_ticket = self.state in _WITH_TICKET
-        self.state, self.error = State.ENDED, error
+        self._end(error)
         return (Action.DROP,) * self._in_worker + (Action.LEAVE_TURN,) * has_ticket + (Action.FAIL,)
+
+    def _end(self, error: Error | None) -> None:
+        self.state, self.error = State.ENDED, error
+        del self._out_of_time  # It leads back to the driver, which would wait for the collector.
 
 
 _TRANSITIONS: dict[tuple[State, type], Callable[[JobMachine, Any], Actions]] = {

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import time
 from collections import deque
 from collections.abc import Iterator
 from functools import partial
@@ -35,7 +36,7 @@ from kernqd.daemon.rpc.socket_call import SocketCall
 from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.users import Users
 
-_LINGER_SECONDS = 0.005
+_LINGER_SECONDS, _LONGEST_LINGER, _LINGER_SHARE = 0.005, 0.025, 0.25
 _SEVERAL = 3
 _UNAWAITED = (events.Started, events.Progress)
 _LEAST_CHUNK = 1 << 10  # what keeping one costs
@@ -48,7 +49,7 @@ class ClientStream:
         self._client, self._context, self._jobs, self._users = client, context, jobs, users
         self._news: dict[Job, None] = {}
         self._sent: dict[Job, int] = {}
-        self._on_credit: set[Job] = set()  # those that have not ended
+        self._on_credit: dict[Job, None] = {}  # those that have not ended, oldest first
         self._wake = asyncio.Event()
         self._socket = context if isinstance(context, SocketCall) else None
         self._over = self._lingering = self._writer_idle = False
@@ -82,7 +83,7 @@ class ClientStream:
         self._news[job] = None
         is_urgent = self._is_urgent(job)
         if job.ended:
-            self._on_credit.discard(job)
+            self._on_credit.pop(job, None)
         if is_urgent:
             if (
                 (socket := self._socket)
@@ -96,7 +97,13 @@ class ClientStream:
                 self._wake.set()
         elif not self._lingering:
             self._lingering = True
-            asyncio.get_running_loop().call_later(_LINGER_SECONDS, self._stop_lingering)
+            asyncio.get_running_loop().call_later(self._linger_seconds(), self._stop_lingering)
+
+    def _linger_seconds(self) -> float:
+        """Jobs that have waited long in the queue lose little if their news waits for company."""
+        oldest = next(iter(self._on_credit), None)
+        waited = time.time() - oldest.submitted if oldest else 0.0
+        return min(max(_LINGER_SHARE * waited, _LINGER_SECONDS), _LONGEST_LINGER)
 
     def _is_urgent(self, job: Job) -> bool:
         """Tell whether the client may be waiting for the job's latest event.
@@ -109,7 +116,8 @@ class ClientStream:
             return latest is not None and not isinstance(latest, _UNAWAITED)
         if not job.ended:
             return not isinstance(latest, (events.Queued, *_UNAWAITED))
-        return len(self._on_credit) <= _SEVERAL or job.device_seconds > _LINGER_SECONDS / _SEVERAL
+        is_long = job.device_seconds > self._linger_seconds() / _SEVERAL
+        return is_long or len(self._on_credit) <= _SEVERAL
 
     def _beat(self, peer: TcpPeer) -> None:
         if self._over:
@@ -128,7 +136,7 @@ class ClientStream:
     def forget(self, job: Job) -> None:
         self._news.pop(job, None)
         self._sent.pop(job, None)
-        self._on_credit.discard(job)
+        self._on_credit.pop(job, None)
 
     def hang_up(self, why: BaseException | None) -> None:
         self._over, self._why = True, why
@@ -253,7 +261,7 @@ class ClientStream:
         elif not job:
             job = await self._jobs.submit(id, admission, client, message.on_credit)
             if message.on_credit:
-                self._on_credit.add(job)
+                self._on_credit[job] = None
             client.follow(job)
         elif job.owner is client and not job.ended:
             job.heard(min(message.heard, self._sent.get(job, 0)))
