@@ -76,7 +76,7 @@ def submit_job(
         session, steps, time_limit, quiet=False, detach=bool(detach), wants_credit=not detach
     )
     if not job._follower.on_credit:
-        job._await_acceptance()
+        job._await_submission()
     if detach:
         job._follower.warn()
     return job
@@ -185,7 +185,7 @@ class Job:
         state = f"{fraction:.0%} done" if running else kind
         return f"<Job {self._follower.id} {self._label}: {error.reason if error else state}>"
 
-    def _await_acceptance(self) -> None:
+    def _await_submission(self) -> None:
         """Return once the job is queued and no longer reads the caller's arrays."""
         follower, needs_upload = self._follower, self._follower.delivery.bytes_to_upload > 0
 

@@ -135,3 +135,21 @@ def test_an_opencl_driver_that_crashes_does_not_hide_the_cpu(new_daemon, tmp_pat
     data = np.ones(9, np.int32)
     portable.compile(daemon.connect())["add"].run(data, 1, global_size=9)
     assert (data == 2).all()
+
+
+def test_an_empty_list_is_tried_again_unless_the_admin_has_chosen_it(new_daemon, tmp_path):
+    """The children are made to list nothing while they have Level Zero, as a broken one may."""
+    pytest.importorskip("dpctl", reason="needs a sycl device")
+    (folder := tmp_path / "site").mkdir()
+    (folder / "sitecustomize.py").write_text(
+        "import os, sys\n"
+        "if 'kernqd.compiler.child' in sys.orig_argv:\n"
+        "    os.environ.setdefault('ONEAPI_DEVICE_SELECTOR', 'cuda:*')\n"
+    )
+    daemon = new_daemon("sycl", env={"PYTHONPATH": f"{folder}:{environment()['PYTHONPATH']}"})
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("ONEAPI_DEVICE_SELECTOR", "cuda:*")
+        refused = kernqd("serve", "--config", daemon.config, check=False)
+    assert "check that ONEAPI_DEVICE_SELECTOR does not hide them" in refused.stderr
+    assert "sycl:0" in daemon.start().ready["devices"]
+    assert any("Level Zero" in each["why"] for each in daemon.events("about devices"))

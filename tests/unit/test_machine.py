@@ -1,6 +1,7 @@
 """The job machine, in a small world with a virtual clock, against every order of events."""
 
 import random
+import weakref
 
 import pytest
 
@@ -214,3 +215,16 @@ def test_a_cancel_that_needed_the_watchdog_is_still_a_cancel():
     assert machine.handle(m.Failed(Error(Reason.WATCHDOG, "")))[-1] is Action.FAIL
     assert machine.error.reason == "CANCELLED"
     assert "buffers on this device are lost" in machine.error.message
+
+
+@pytest.mark.parametrize("end", [m.Stored(), cancel()])
+def test_a_machine_that_has_ended_does_not_keep_its_driver_alive(end):
+    def out_of_time(charged):
+        return Error(Reason.TIME_LIMIT, "late")
+
+    machine, driver = JobMachine(1.0, WATCHDOG, out_of_time), weakref.ref(out_of_time)
+    del out_of_time
+    machine.handle(m.Submitted(last=True))
+    assert driver()
+    machine.handle(end)
+    assert (machine.state, driver()) == (State.ENDED, None)

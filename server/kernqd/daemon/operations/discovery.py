@@ -49,7 +49,7 @@ _SYSTEM_OPENCL = _Runtime(
     "One of this host's OpenCL drivers crashes when it lists devices, so kernq goes without them."
     "\nMend or remove it: they are named in /etc/OpenCL/vendors and OCL_ICD_FILENAMES.",
 )
-# SYCL starts every runtime in one process. If that dies, these are left out in turn.
+# SYCL starts every runtime in one process. If that fails, these are left out in turn.
 _SUSPECTS = {"sycl": ([_LEVEL_ZERO], [_SYSTEM_OPENCL], [_LEVEL_ZERO, _SYSTEM_OPENCL])}
 
 
@@ -86,7 +86,7 @@ async def survey(compiler: Compiler, settings: Settings) -> Survey:
     answers = await asyncio.gather(*(_probe(compiler, backend) for backend in backends))
     without_gpu = []
     for backend, answer in zip(backends, answers, strict=True):
-        if isinstance(answer, Error) and answer.reason is Reason.COMPILER_CRASHED:
+        if isinstance(answer, Error) and _may_be_a_runtimes_fault(answer):
             answer = await _without_broken_runtimes(compiler, backend, answer, found.findings)
         if isinstance(answer, Error):
             found.findings.append(Finding(backend, answer.message, serious=False))
@@ -116,8 +116,14 @@ async def _probe(compiler: Compiler, backend: str) -> list[Found] | Error:
         return error
 
 
+def _may_be_a_runtimes_fault(failure: Error) -> bool:
+    """One broken runtime can also empty the whole list, as an admin's own selector may mean to."""
+    is_empty = "none_listed" in failure.details and "ONEAPI_DEVICE_SELECTOR" not in os.environ
+    return is_empty or failure.reason is Reason.COMPILER_CRASHED
+
+
 async def _without_broken_runtimes(
-    compiler: Compiler, backend: str, crash: Error, findings: list[Finding]
+    compiler: Compiler, backend: str, failure: Error, findings: list[Finding]
 ) -> list[Found] | Error:
     """Find what can be had. All later children inherit the environment that worked."""
     before = dict(os.environ)
@@ -130,6 +136,8 @@ async def _without_broken_runtimes(
             return answer
         os.environ.clear()
         os.environ.update(before)
-    said = str(crash.details["log"])[-1000:]
-    message = f"The driver died while it listed devices: {crash.details['cause']}. Reinstall it."
+    if failure.reason is not Reason.COMPILER_CRASHED:
+        return failure
+    said = str(failure.details["log"])[-1000:]
+    message = f"The driver died while it listed devices: {failure.details['cause']}. Reinstall it."
     return Error(Reason.UNAVAILABLE, f"{message}\n{said}".strip())

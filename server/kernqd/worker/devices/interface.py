@@ -10,6 +10,7 @@ should have to wait for the other's work. Every call but a launch returns when i
 
 from __future__ import annotations
 
+import ctypes
 import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -209,3 +210,10 @@ class Backend(Protocol):
 
 def backend_named(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__package__}.{name}"))
+
+
+def host_address(view: memoryview) -> int:
+    """Tell where some bytes of the host lie. There must be at least one."""
+    if view.readonly:
+        return np.frombuffer(view, np.uint8).ctypes.data
+    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # This way is four times as quick.

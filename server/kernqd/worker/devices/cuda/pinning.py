@@ -5,8 +5,9 @@ from __future__ import annotations
 import threading
 from typing import Any
 
-import numpy as np
 from cuda.bindings import driver as cu
+
+from kernqd.worker.devices.interface import host_address
 
 _WORTH_PINNING = 1 << 20
 _MOST_PINNED = 6
@@ -22,18 +23,18 @@ class Pins:
 
     def offer(self, memory: memoryview) -> None:
         with self._lock:
-            self._offered[_address(memory)] = len(memory)
+            self._offered[host_address(memory)] = len(memory)
 
     def withdraw(self, memory: memoryview) -> None:
         with self._lock:
-            self._offered.pop(start := _address(memory), None)
+            self._offered.pop(start := host_address(memory), None)
             if self._pinned.pop(start, None):
                 cu.cuCtxSetCurrent(self._context)
                 cu.cuMemHostUnregister(start)
 
     def find(self, data: memoryview) -> int | None:
         """Return the address of bytes that are pinned, or else None."""
-        address, size = _address(data), data.nbytes
+        address, size = host_address(data), data.nbytes
         with self._lock:
             wanted = size >= _WORTH_PINNING and len(self._pinned) < _MOST_PINNED
             if wanted and (start := _holder(self._offered, address, size)):
@@ -46,7 +47,3 @@ class Pins:
 
 def _holder(ranges: dict[int, int], address: int, size: int) -> int | None:
     return next((at for at, whole in ranges.items() if at <= address <= at + whole - size), None)
-
-
-def _address(data: memoryview) -> int:
-    return int(np.frombuffer(data, np.uint8).ctypes.data)

@@ -45,6 +45,7 @@ def discover() -> list[DeviceInfo]:
             Reason.UNAVAILABLE,
             "SYCL finds neither an Intel GPU nor the CPU device. Install kernq[sycl] on an x86-64 "
             "machine, and check that ONEAPI_DEVICE_SELECTOR does not hide them.",
+            none_listed=1,
         )
     return [_describe(index, device) for index, device in enumerate(_devices())]
 

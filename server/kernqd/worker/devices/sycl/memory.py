@@ -6,9 +6,8 @@ import copy
 import ctypes
 from typing import Any, Protocol
 
-import numpy as np
-
 from kernq.errors import Error, Reason
+from kernqd.worker.devices.interface import host_address
 from kernqd.worker.devices.sycl.calls import Pointer, Reference, api, finish
 
 
@@ -59,13 +58,13 @@ class Memory:
 
     def write(self, offset: int, data: memoryview) -> None:
         if size := data.nbytes:
-            self._mover.copy(self._span(offset, size), _host_address(data), size)
+            self._mover.copy(self._span(offset, size), host_address(data), size)
 
     def read(self, offset: int, into: memoryview) -> None:
         if into.readonly:
             raise ValueError("cannot read into read-only memory")
         if size := into.nbytes:
-            self._mover.copy(_host_address(into), self._span(offset, size), size)
+            self._mover.copy(host_address(into), self._span(offset, size), size)
 
     def copy_from(self, offset: int, source: object, source_offset: int, size: int) -> None:
         if not isinstance(source, Memory):
@@ -97,9 +96,3 @@ class Memory:
 
 def address_of(allocation: Any) -> int:
     return int(allocation.__sycl_usm_array_interface__["data"][0])
-
-
-def _host_address(view: memoryview) -> int:
-    if view.readonly:
-        return np.frombuffer(view, np.uint8).ctypes.data
-    return ctypes.addressof(ctypes.c_char.from_buffer(view))  # This way is four times as quick.
