@@ -3,6 +3,7 @@ import random
 from collections import deque
 
 import numpy as np
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -224,12 +225,13 @@ def test_without_a_clock_fuel_is_tuned_to_the_target():
     assert max(lengths) <= 0.02 < 1.01 * lengths[-1]
 
 
-def test_the_halves_of_a_crowded_wave_get_equal_work_and_are_paced_to_the_target():
+@pytest.mark.parametrize("ended", [0, 21])
+def test_the_halves_of_a_crowded_last_wave_get_equal_work_and_are_paced_to_the_target(ended):
     options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
-    slicer = PausingSlicer((8, 1, 1), slots=8, chains=True, **options)
-    slicer.todo.clear()
-    slicer.hold(list(range(8)), 0.0)
-    running, half, work = slicer.take(), np.arange(4), {0: 0, 4: 0}
+    slicer = PausingSlicer((ended + 8, 1, 1), slots=8, chains=True, **options)
+    slicer.todo, slicer.done = [], ended
+    slicer.hold(list(range(ended, ended + 8)), 0.0)
+    running, half, work = slicer.take(), np.arange(4), {ended: 0, ended + 4: 0}
     for _ in range(40):
         assert slicer.has_next(1)
         waiting, seconds = slicer.take(), min(running.looks * 0.5e-3, running.budget)
@@ -238,4 +240,4 @@ def test_the_halves_of_a_crowded_wave_get_equal_work_and_are_paced_to_the_target
         work[running.first] += running.looks
         running = waiting
     assert running.looks == 20
-    assert work[0] == work[4]
+    assert work[ended] == work[ended + 4]

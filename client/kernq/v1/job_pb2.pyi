@@ -86,7 +86,7 @@ class JobRequest(google.protobuf.message.Message):
     """What lists of jobs show in place of the first kernel's name."""
     on_credit: builtins.bool
     """The client does not wait for `Queued`, because an earlier one gave it credit. Its events may
-    then come a few milliseconds late, together with those of other jobs.
+    then come up to 25 milliseconds late, together with those of other jobs.
     """
     @property
     def steps(self) -> google.protobuf.internal.containers.RepeatedCompositeFieldContainer[Global___Step]: ...

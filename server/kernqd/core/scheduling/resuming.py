@@ -20,6 +20,7 @@ _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
 _FEW_WAVES = 16
+_CROWDED = 0.5  # of a wave
 _FREE = -1
 
 
@@ -50,8 +51,8 @@ class PausingSlicer(Slicer):
 
         Where it `chains`, a slice can wait on the device behind the running one, and may name
         groups that end meanwhile. Only one of the two has fresh groups, which claim slots.
-        Such a GPU also favours its oldest groups, which would end early and leave it unevenly
-        filled. So there a crowded single wave gets equal work in a slice, not equal time.
+        Such a GPU also favours its oldest groups, which would leave the youngest to end alone. So
+        there the last wave, while it is crowded, gets equal work in a slice and not equal time.
         Its halves take turns, so that each fills the device while the other's last groups end.
 
         Elsewhere slices do not overlap, and units would idle while the last groups of one end. So
@@ -70,8 +71,7 @@ class PausingSlicer(Slicer):
         self._next = 0  # where to go on, if one box could not hold all that were wanted
         self._starving = self._stalled = False
         self._fuel = None if self._stoppable else _FIRST_FUEL
-        is_crowded = self._wave / 2 < self.total <= self._wave
-        self._looks = _FIRST_LOOKS if chains and is_crowded and not self._polls else 0
+        self._looks = _FIRST_LOOKS
         self._chains = chains and not self._polls
         self._overfills = self._stoppable and not (chains or self._polls or self._is_fine)
         self._ordered: list[bool] = []  # for each such slice in flight, whether it has fresh groups
@@ -110,11 +110,13 @@ class PausingSlicer(Slicer):
             surplus = self._surplus()
             budget = self._target * (1 if surplus else PATIENCE) if self._stoppable else None
             return self._take(self._size + surplus)._replace(budget=budget, fuel=self._fuel)
+        is_paced = self._paced
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)
         if self.round_is_over:
             self._round_looks = self._looks
-        first, origin, box, named = self._next_box(np.sort(np.concatenate([paused, fresh])))
+        wanted = np.sort(np.concatenate([paused, fresh]))
+        first, origin, box, named = self._next_box(wanted, is_paced)
         stop = first + math.prod(box)
         is_apart = named.start >= self._latest.stop or named.stop <= self._latest.start
         self._latest = named
@@ -128,7 +130,7 @@ class PausingSlicer(Slicer):
         self._ordered.append(bool(inside.any()))
         if self.stepping:
             return Slice(first, stop - first, origin, box, None, 1, orders)
-        if self._paced:
+        if is_paced:
             budget, looks = self._target * _PACED_PATIENCE, self._round_looks
             return Slice(first, stop - first, origin, box, budget, None, orders, looks, is_apart)
         # Short groups are given time to end, so that slices can be queued ahead again.
@@ -165,7 +167,7 @@ class PausingSlicer(Slicer):
             return
         if offered := int(np.count_nonzero(fresh)):
             self._learn(offered, int(np.count_nonzero(fresh & ended)), seconds)
-        if slice.looks and not count:
+        if slice.looks:
             self._pace(slice, seconds)
         if self._fuel and outcome.paused.size:
             waves = math.ceil(np.count_nonzero(ran) / self._wave)
@@ -179,18 +181,19 @@ class PausingSlicer(Slicer):
 
     @property
     def _paced(self) -> bool:
-        return bool(self._looks) and not self.stepping and len(self.occupied) == self.total
+        is_last_wave = self._chains and not (self.todo or any(self._ordered) or self.stepping)
+        return is_last_wave and len(self.occupied) > _CROWDED * self._wave
 
-    def _next_box(self, wanted: Numbers) -> tuple[int, Triple, Triple, range]:
+    def _next_box(self, wanted: Numbers, is_paced: bool) -> tuple[int, Triple, Triple, range]:
         """Go on with the round. Return a box as `_box_round` does, and which groups it may run."""
-        last = wanted[-1]
+        last, half = wanted[-1], math.ceil(len(wanted) / 2)
         if self._next <= last:
             wanted = wanted[np.searchsorted(wanted, self._next) :]
-        if self._paced:
-            wanted = wanted[: math.ceil(self.total / 2)]
+        if is_paced:
+            wanted = wanted[:half]
         first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
         stop = first + math.prod(box)
-        named = range(wanted[0], min(stop, wanted[-1] + 1)) if self._paced else range(first, stop)
+        named = range(wanted[0], min(stop, wanted[-1] + 1)) if is_paced else range(first, stop)
         self._next = named.stop if named.stop <= last else 0
         return first, origin, box, named
 
@@ -198,7 +201,7 @@ class PausingSlicer(Slicer):
         """Tune the work that each group gets by the time that a round of them all has taken."""
         assert slice.orders is not None
         self._round_seconds += seconds
-        if slice.first + np.flatnonzero(slice.orders != LEAVE)[-1] == self.held.max():
+        if slice.first + np.flatnonzero(slice.orders != LEAVE)[-1] >= self.held.max():
             growth = min(GROWTH, self._target / max(self._round_seconds, 1e-7))
             self._looks, self._round_seconds = max(1, round(slice.looks * growth)), 0.0
 
