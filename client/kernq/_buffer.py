@@ -20,6 +20,7 @@ from kernq.session.transfer import Span
 from kernq.v1.buffer_pb2 import CreateBufferRequest, ListBuffersRequest
 
 _NUMBERS = (list, tuple, int, float, complex)
+_READ_IT = "Its values are on the device: use buffer.item() or buffer.read()."
 
 
 def zeros(session: Session, shape: Size, dtype: DTypeLike) -> Buffer:
@@ -163,7 +164,8 @@ class Buffer(DeviceArray):
             picked = range(0, 0, 2)
         if isinstance(picked, range) and picked.step != 1:
             raise invalid(
-                f"{rows!r} is no row, or range of rows, of a buffer of shape {self.shape}."
+                f"{rows!r} is no row, or range of rows, of a buffer of shape {self.shape}.\n"
+                "Take one axis at a time, as in buffer[i][a:b], or index what read() returns."
             )
         row = self.shape[1:]
         first, shape = (
@@ -173,7 +175,7 @@ class Buffer(DeviceArray):
         return Buffer(self._allocation, shape, self.dtype, offset)
 
     def __setitem__(self, rows: int | slice, values: ArrayLike) -> None:
-        """As in NumPy the values are broadcast, but none may change by taking the buffer's type."""
+        """As in NumPy the values are broadcast, but one that the dtype cannot hold is refused."""
         part = self[rows]
         if isinstance(values, Buffer) and (values.shape, values.dtype) == (part.shape, part.dtype):
             apart = abs(values._offset - part._offset) >= part.nbytes
@@ -198,6 +200,22 @@ class Buffer(DeviceArray):
         if not self.shape:
             raise TypeError("a 0-d buffer has no rows")
         return self.shape[0]
+
+    def __bool__(self) -> bool:
+        """A flag on the device would else be true whatever it holds."""
+        if self.size == 1:
+            raise TypeError(f"A Buffer of one element is neither true nor false. {_READ_IT}")
+        return len(self) > 0
+
+    def __eq__(self, other: object) -> bool:
+        if isinstance(other, int | float | complex):
+            raise TypeError(f"A Buffer cannot be compared with a number. {_READ_IT}")
+        return super().__eq__(other)
+
+    __hash__ = DeviceArray.__hash__
+
+    def __copy__(self) -> Buffer:
+        return self.copy()
 
     def __iter__(self) -> Any:
         return map(self.__getitem__, range(len(self)))

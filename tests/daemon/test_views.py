@@ -1,5 +1,7 @@
 """A buffer's views, shapes, items and assignments, beside NumPy's."""
 
+import copy
+
 import numpy as np
 import pytest
 
@@ -91,6 +93,19 @@ def test_what_would_change_a_value_or_cannot_fit_is_refused(gpu, wrong):
     buffer = gpu.zeros((4, 3), np.int32)
     failure("INVALID_ARGUMENT", wrong, buffer)
     assert not buffer.read().any()
+
+
+def test_habits_from_numpy_give_no_wrong_answer(gpu):
+    flag = gpu.zeros(1, np.int32)
+    for habit in (bool, lambda b: bool(b[0]), lambda b: b[0] == 0, lambda b: b != 0.0):
+        with pytest.raises(TypeError, match=r"buffer\.item\(\)"):
+            habit(flag)
+    twin = copy.copy(flag)
+    twin.fill(1)
+    assert (flag.item(), twin.item()) == (0, 1)
+    assert [None, twin, flag].index(flag) == len({flag, twin}) == 2
+    assert (flag == np.zeros(1)).tolist() == [True]
+    assert gpu.zeros(2, np.int32)
 
 
 @pytest.mark.parametrize("shared_memory", [True, False])
