@@ -10,11 +10,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from queue import SimpleQueue
+from typing import Any
+from weakref import WeakValueDictionary
 
+import numpy as np
+from numpy.typing import NDArray
+
+from kernq._arguments import Out
 from kernq._job import Job, submit_job
 from kernq._records import Report
-from kernq._steps import Step
+from kernq._steps import Copy, Launch, Step
 from kernq.errors import Error, Reason, invalid
+from kernq.session.follower import warn_of_doubt
 from kernq.session.session import Session
 from kernq.v1.status_pb2 import GetUsageRequest
 
@@ -48,6 +55,9 @@ class _Sweep:
         self._ends: SimpleQueue[object] = SimpleQueue()
         self._unfinished = self._finished = 0
         self._refusal: Exception | None = None
+        self._outputs: WeakValueDictionary[int, NDArray[Any]] = WeakValueDictionary()
+        self._outputs_of: dict[int, list[int]] = {}  # the ids of each unreported job's
+        self._warned = False
 
     def reports(self, jobs: Iterable[Item], progress: bool) -> Generator[Report, None, None]:
         with contextlib.ExitStack() as stack:
@@ -63,6 +73,8 @@ class _Sweep:
                 except Error as error:
                     raise _in_job(error, number) from None
                 self._unreported.popleft()
+                for key in self._outputs_of.pop(number):
+                    self._outputs.pop(key, None)
                 yield report
             if show:
                 show(number)
@@ -94,7 +106,9 @@ class _Sweep:
         try:
             for number, item in enumerate(jobs):
                 try:
-                    job = self._submit(list(item) if isinstance(item, Iterable) else [item])
+                    steps = list(item) if isinstance(item, Iterable) else [item]
+                    self._warn_of_reuse(steps, number)
+                    job = self._submit(steps)
                 except Error as error:
                     raise _in_job(error, number) from None
                 self._unreported.append(job)
@@ -103,6 +117,18 @@ class _Sweep:
                 yield True
         except Exception as error:
             self._refusal = error
+
+    def _warn_of_reuse(self, steps: list[Step], number: int) -> None:
+        """Jobs run ahead of their reports, so an output that two share holds either's results."""
+        outputs = {id(array): array for array in _outputs(steps)}
+        if not self._warned and any(key in self._outputs for key in outputs):
+            self._warned = True
+            warn_of_doubt(
+                f"Job {number} of the sweep has the same output array as an earlier one, and may "
+                "write it before that job's report is yielded. Give each job an array of its own."
+            )
+        self._outputs.update(outputs)
+        self._outputs_of[number] = list(outputs)
 
     def _submit(self, steps: list[Step]) -> Job:
         """The user's other clients draw on the same quotas, so a refusal may come all the same."""
@@ -120,6 +146,16 @@ class _Sweep:
     def _abandon(self) -> None:
         for job in reversed(self._unreported):
             job._follower.abandon(Error(Reason.CANCELLED, "The sweep has ended."))
+
+
+def _outputs(steps: list[Step]) -> Iterator[NDArray[Any]]:
+    """Find the arrays that are only written. A lost update to any other has its own warning."""
+    for step in steps:
+        if isinstance(step, Launch):
+            named = [value.array for value in step.arguments if isinstance(value, Out)]
+        else:
+            named = [step.to] if isinstance(step, Copy) else []
+        yield from (array for array in named if isinstance(array, np.ndarray))
 
 
 def _counter(total: int) -> contextlib.AbstractContextManager[Callable[[int], None]]:

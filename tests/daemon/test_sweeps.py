@@ -138,3 +138,15 @@ def test_jobs_are_futures(gpu, common):
     assert long.future.exception(60).reason == "CANCELLED"
     assert results.get(timeout=60).slices
     np.testing.assert_array_equal(rows[0], X)
+
+
+def test_jobs_that_share_an_output_array_are_warned_of(gpu, common, recwarn):
+    def sweep(output):
+        steps = (common["saxpy"].step(a, X, kernq.Out(output()), global_size=64) for a in range(30))
+        assert len(list(gpu.map(steps))) == 30
+        return [str(warning.message) for warning in recwarn]
+
+    assert not sweep(X.copy)
+    out = X.copy()
+    (warning,) = sweep(lambda: out)
+    assert "same output array" in warning
