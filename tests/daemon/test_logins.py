@@ -2,12 +2,14 @@
 
 import codecs
 import io
+import pickle
 import sys
 
 import pytest
 
 from kernq import __version__, connect
 from kernq.session.config import login_path
+from tests.support import portable
 from tests.support.cli import kernq
 from tests.support.daemon import failure, kernqd
 
@@ -59,6 +61,11 @@ def test_an_address_with_several_logins_needs_a_name(hosts):
     login(east, "boss", "--name", "admin")
     assert "admin, mine" in failure("INVALID_ARGUMENT", connect, east.tcp).message
     assert who(east.tcp, token=east.tokens["ada"]) == "ada"
+    with connect("mine") as gpu:
+        saved = pickle.dumps(portable.compile(gpu)["saxpy"])
+    assert "connect(name)" in failure("INVALID_ARGUMENT", pickle.loads(saved).limits).message
+    with connect("mine"):
+        assert pickle.loads(saved).limits().max_group_size
 
 
 @pytest.mark.parametrize("name", ["", "../login", "a/b", ".a", "host:1", "a b", "a\n", "a" * 65])

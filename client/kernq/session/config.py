@@ -155,7 +155,8 @@ def _login_for(address: str | None, has_token: bool) -> Target:
     if len({*fitting.values()}) > 1 and not has_token:
         raise invalid(
             f"You have several logins for {address}: {', '.join(fitting)}.\n"
-            "Give one's name in place of the address."
+            "Give one's name in place of the address.",
+            logins=list(fitting),
         )
     return next(iter(fitting.values()), Target(address))
 

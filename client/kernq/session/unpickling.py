@@ -5,7 +5,7 @@ from __future__ import annotations
 import threading
 from typing import ClassVar, NamedTuple
 
-from kernq.errors import Error
+from kernq.errors import Error, invalid
 from kernq.session.config import Target, find_target
 from kernq.session.session import Session, sessions
 
@@ -35,7 +35,18 @@ class Resolver:
             suits = session and (session.address, session.device) == origin[:2]
             if session and suits and not session.link.closed:
                 return session
-        return self.open(find_target(origin.address), origin.device)
+        try:
+            target = find_target(origin.address)
+        except Error as error:
+            if "logins" not in error.details:
+                raise
+            raise invalid(
+                f"An unpickled kernel needs {origin.address}, for which you have several logins: "
+                f"{', '.join(error.details['logins'])}.\nKeep a client from kernq.connect(name) "
+                "open in this process, or set KERNQ_TOKEN.",
+                **error.details,
+            ) from None
+        return self.open(target, origin.device)
 
     def on_failure(self, error: Error, origin: Origin) -> None:
         """Hear that a kernel's `run` has failed. Unless this raises, the error goes on."""
