@@ -96,7 +96,21 @@ def test_an_access_beyond_the_rows_and_the_halo_is_an_error(kernels, language):
     (out,) = launch(kernels["blur"], In(image, halo=1), Out(image), 256, 64, 2, global_size=size)
     error = failure("OUT_OF_BOUNDS", out.compute)
     assert error.details["argument"] == "image"
-    assert "halo=2" in error.message
+    assert "halo=2 or more, or pass a NumPy array" in error.message
+
+
+def test_an_output_that_is_read_beyond_its_rows_is_offered_no_halo(gpu):
+    source = "KERNEL k(GLOBAL int *a) { size_t i = get_global_id(0); a[i] = i ? a[i - 1] + 1 : 0; }"
+    like = Out(da.empty(128, dtype=np.int32, chunks=64))
+    (out,) = launch(portable.compile(gpu, source)["k"], like, global_size=128, local_size=64)
+    assert "Out has no halo" in failure("OUT_OF_BOUNDS", out.compute).message
+
+
+def test_a_tiled_numpy_output_gives_only_its_shape_and_dtype(common):
+    n = 1 << 36
+    like, x = np.broadcast_to(np.float32(7), n), da.ones(n, dtype=np.float32, chunks=1 << 24)
+    (out,) = launch(common["saxpy"], 2, x, Out(like, tiled=True), global_size=n)
+    assert (out.shape, out.dtype) == (like.shape, like.dtype)
 
 
 def test_an_output_that_all_parts_write_is_refused_by_name(spread):
@@ -135,6 +149,10 @@ def test_what_else_cannot_be_cut_is_refused_at_once(gpu, common):
     assert "takes 3 arguments" in refusal("INVALID_ARGUMENT", Out(x))
     assert "compute_chunk_sizes" in refusal("INVALID_ARGUMENT", x[x > 0], Out(x))
     assert "without rows" in refusal("INVALID_ARGUMENT", x.sum(), Out(x))
+    assert "from_delayed" in refusal("INVALID_ARGUMENT", dask.delayed(np.ones)(4096), Out(x))
+    assert "a Buffer" in refusal("INVALID_ARGUMENT", In(gpu.zeros(4096, "f4"), tiled=True), Out(x))
+    by_value = failure("INVALID_ARGUMENT", launch, saxpy, x[:1], x, Out(x), global_size=4096)
+    assert "compute()" in by_value.message
     assert "float32" in refusal("INVALID_ARGUMENT", x.astype(float), Out(x))
     assert "NumPy array" in refusal("INVALID_LAUNCH", x[:2500], Out(x))
     assert "kernel.run" in refusal("UNSUPPORTED", x, Out(x), split=False)

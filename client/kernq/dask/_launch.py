@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.base import is_dask_collection
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, GraphNode, List, Task, TaskRef
@@ -41,6 +42,7 @@ def launch(
     step = kernel.step(*args, **more)
     kernel.program._check_movable()
     limit = None if time_limit is None else seconds(time_limit)
+    _check_kinds(step)
     # Only an instance of a Python function has parameters, and only NumPy can make it one.
     typed = replace(step, arguments=tuple(map(_without_dask, step.arguments)))
     instance = kernel._for(typed, kernel.program._session)
@@ -90,6 +92,30 @@ def _is_cut(value: Any) -> bool:
     return bool(is_dask_collection(value))
 
 
+def _check_kinds(step: Launch) -> None:
+    """Refuse what would be cut by rows, and has none."""
+    for position, pair in enumerate(zip(step.kernel.parameters, step.arguments, strict=False)):
+        parameter, value = pair
+        if not _is_cut(value):
+            continue
+        inner = value.array if isinstance(value, Directed) else value
+        if isinstance(inner, DeviceArray | list | tuple):
+            problem = "is tiled, and a Buffer or a list cannot be cut.\nPass one Dask array."
+        elif is_dask_collection(inner) and not hasattr(type(inner), "__array__"):
+            problem = (
+                f"is a {type(inner).__name__}, and no Dask array.\n"
+                "Pass its compute(), or make an array of it with dask.array.from_delayed."
+            )
+        elif parameter.passing == "value":
+            problem = "is passed by value, and got an array to cut.\nPass its compute()."
+        elif getattr(inner, "shape", None) == ():
+            problem = "is a Dask array without rows.\nPass its compute() to every part."
+        else:
+            continue
+        name = parameter.name or str(position)
+        raise invalid(f"Argument '{name}' of kernel '{step.kernel.name}' {problem}", argument=name)
+
+
 def _without_dask(value: Any) -> Any:
     inner = value.array if isinstance(value, Directed) else value
     return da.utils.meta_from_array(da.asarray(inner)) if is_dask_collection(inner) else value
@@ -122,10 +148,10 @@ def _cut(value: Any, name: str, subject: str, writable: bool) -> tuple[Cut, da.A
                 argument=name,
             )
         value = In(value)
-    array = da.asarray(value.array)
-    if not array.ndim:
-        message = f"{subject} is a Dask array without rows.\nPass its compute() to every part."
-        raise invalid(message, argument=name)
+    if not value.sent and isinstance(value.array, np.ndarray):  # Dask would copy it.
+        array = da.empty(value.array.shape, dtype=value.array.dtype)
+    else:
+        array = da.asarray(value.array)
     if not all(isinstance(length, int) for length in array.shape):
         message = f"{subject} has chunks of unknown size.\nCall its compute_chunk_sizes() first."
         raise invalid(message, argument=name)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -23,6 +24,7 @@ HOW_TO_REDUCE = (
     "An output that all parts write cannot be cut. Give each work-group a row of its own in "
     "kernq.Out(dask_array), and combine the rows with Dask, as in out.sum(axis=0)."
 )
+_HALO_CURE = re.compile(r"(Give it halo=\S+ or more), or do not tile it\.")
 
 
 @dataclass(frozen=True)
@@ -147,9 +149,14 @@ def _reworded(error: Error, recipe: Recipe, part: LaunchPart) -> Error:
     if details.pop("written", None):
         lines.pop()
     name = details.get("argument")
-    is_cut = str(name) in {cut.name for cut in recipe.cuts}
-    if error.reason is Reason.OUT_OF_BOUNDS and is_cut and details.get("access") == "write":
-        lines.append(HOW_TO_REDUCE)
+    cut = next((cut for cut in recipe.cuts if cut.name == str(name)), None)
+    if error.reason is Reason.OUT_OF_BOUNDS and cut:
+        if details.get("access") == "write":
+            lines.append(HOW_TO_REDUCE)
+        cure = r"\1." if cut.way.fetched else r"\1, or pass a NumPy array, which is not cut."
+        if not cut.way.sent:
+            cure = "kernq.Out has no halo: read other rows from an input, In(x, halo=rows)."
+        lines = [_HALO_CURE.sub(cure, line) for line in lines]
     elif error.message.startswith("The kernel wrote to"):
         lines = [f"The kernel wrote to '{name}', of which each part has a copy.", HOW_TO_REDUCE]
     elif error.reason is Reason.INVALID_LAUNCH and not recipe.step.local_size:
