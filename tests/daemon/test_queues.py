@@ -458,3 +458,16 @@ def test_brief_and_slower_launches_keep_their_order(gpu):
             queue.launch(mix, buffer, n, global_size=int(size), local_size=64)
             expected[:size] = expected[:size] * 31 + n
     np.testing.assert_array_equal(buffer.read(), expected)
+
+
+def test_a_value_that_is_taken_from_a_buffer_repeats_no_command(gpu, common):
+    ones, total = gpu.to_device(np.ones(4, np.float32)), gpu.zeros(4, np.float32)
+    spread = gpu.zeros(3, np.float32)
+    with gpu.queue() as queue:
+        for _ in range(5):
+            queue.launch(common["saxpy"], 1, ones, total, global_size=4)
+            queue.fill(spread, total[0])
+        pair = portable.compile(gpu, "KERNEL k(GLOBAL float2 *a, float2 b) { *a = b; }")["k"]
+        error = failure("INVALID_ARGUMENT", queue.launch, pair, ones, [total[:2]], global_size=1)
+        assert "queue.read(buffer)" in error.message
+    assert (total.read().tolist(), spread.read().tolist()) == ([5] * 4, [5] * 3)
