@@ -153,14 +153,22 @@ def _to_numpy(value: Any) -> np.ndarray[Any, Any]:
 def converted(value: Any, dtype: np.dtype[Any], subject: str) -> NDArray[Any]:
     """Make Python numbers into this type, if they fit it."""
     try:
-        if dtype.kind in "iubf" and np.iscomplexobj(value):
-            raise TypeError("it is no such number")
-        with np.errstate(over="raise", invalid="raise"):
-            array = np.array(value, dtype)
-        if dtype.kind in "iub" and not np.array_equal(array, value):
-            raise ValueError("it would change")
-        if value is None or isinstance(value, str):
-            raise TypeError("it is no such number")
+        return _exactly(value, dtype)
     except (TypeError, ValueError, OverflowError, FloatingPointError) as error:
         raise invalid(f"{subject}, {value!r:.60}, does not fit {dtype}: {error}.") from None
+
+
+def _exactly(value: Any, dtype: np.dtype[Any]) -> NDArray[Any]:
+    """Only floats may be rounded."""
+    is_complex = dtype.kind in "iubf" and np.iscomplexobj(value)
+    if is_complex or value is None or isinstance(value, str):
+        raise TypeError("it is no such number")
+    with np.errstate(over="raise", invalid="raise"):
+        array = np.array(value, dtype)
+    if dtype.kind in "iub" and not np.array_equal(array, value):
+        raise ValueError("it would change")
+    if dtype.names and getattr(value, "dtype", None) != dtype:
+        as_given = np.array(value, [(name, object, dtype[name].shape) for name in dtype.names])
+        for name in dtype.names:
+            _exactly(as_given[name].tolist(), dtype[name].base)
     return array

@@ -14,6 +14,7 @@ from kernq._memory import Allocation, DeviceArray, shape_and_type
 from kernq._records import BufferInfo
 from kernq._steps import Copy, Fill
 from kernq.errors import invalid
+from kernq.session.follower import warn_of_doubt
 from kernq.session.host import HostArray
 from kernq.session.session import Session
 from kernq.session.transfer import Span
@@ -202,14 +203,13 @@ class Buffer(DeviceArray):
         return self.shape[0]
 
     def __bool__(self) -> bool:
-        """A flag on the device would else be true whatever it holds."""
         if self.size == 1:
-            raise TypeError(f"A Buffer of one element is neither true nor false. {_READ_IT}")
-        return len(self) > 0
+            warn_of_doubt(f"A Buffer of one element is true, whatever it holds. {_READ_IT}")
+        return not self.shape or self.shape[0] > 0
 
     def __eq__(self, other: object) -> bool:
         if isinstance(other, int | float | complex):
-            raise TypeError(f"A Buffer cannot be compared with a number. {_READ_IT}")
+            warn_of_doubt(f"A Buffer never equals a number. {_READ_IT}")
         return super().__eq__(other)
 
     __hash__ = DeviceArray.__hash__

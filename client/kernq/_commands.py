@@ -10,7 +10,7 @@ from kernq._job import Interruptible, interrupted
 from kernq._records import Report
 from kernq._templates import Packer
 from kernq._transport import BATCH_BYTES
-from kernq.errors import Error
+from kernq.errors import Error, invalid
 from kernq.session.delivery import Delivery
 from kernq.session.follower import JobFollower, SentBatch
 from kernq.session.link import check_not_forked
@@ -39,6 +39,7 @@ class Commands:
         self._lock = session.sender.lock
         self._batch: Batch | None = None
         self._resources: list[Resource] = []  # that it names
+        self._adding = False
         self._spent = 0.0
         self._needed = 0  # how many of the job's batches have commands
 
@@ -48,6 +49,8 @@ class Commands:
 
     def flush(self) -> None:
         with self._lock:
+            if self._adding:  # The batch would be sent now, and again with the new command.
+                raise invalid("An argument reads a buffer of its own queue. Pass what it reads.")
             if self._batch:
                 self._send(more=True)
 
@@ -159,7 +162,11 @@ class Commands:
 
     def _put(self, put: Put) -> None:
         batch = self._batch or Batch(self._session, takes_arrays=False)
-        put(batch)
+        self._adding = True
+        try:
+            put(batch)
+        finally:
+            self._adding = False
         self._batch = batch
         while batch.resources:
             resource = batch.resources.pop()

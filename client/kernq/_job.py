@@ -8,7 +8,7 @@ import os
 import threading
 from collections.abc import Generator, Iterable, Iterator
 from concurrent.futures import Future
-from typing import Any, SupportsFloat
+from typing import Any, NoReturn, SupportsFloat
 
 from kernq._batch import Batch
 from kernq._records import Event, Report
@@ -177,6 +177,12 @@ class Job:
         with self._interruptible():
             yield from asyncio.wrap_future(self._follower.ended()).__await__()
         return self.result()
+
+    def __reduce__(self) -> NoReturn:
+        raise invalid(
+            "A Job cannot be pickled: it belongs to one client.\n"
+            "Send job.result(), or job.id for Client.job in the other process."
+        )
 
     def __repr__(self) -> str:
         last = self._follower.events[-1:] or [Event("queued")]

@@ -65,9 +65,6 @@ class Queue:
                 f"launch takes a kernel, such as program['name'], and got {kernel!r:.60}."
             )
         step = kernel.step(*args, **more)
-        for position, value in enumerate(step.arguments):
-            if isinstance(value, list | tuple) and position in kernel._by_value:
-                _check_on_host(value, kernel, position)
         plain = GEOMETRY_WORDS.issuperset(more) and len(step.arguments) == len(args)
         plain = plain and all(map(_is_fixed, more.values()))
         self._add(step, (kernel._key, *more.items(), *kinds) if plain else None)
@@ -160,19 +157,6 @@ def _buffer(value: object, command: str) -> Buffer:
             "Make one with to_device(array) or zeros(shape, dtype)."
         )
     return value
-
-
-def _check_on_host(value: object, kernel: Kernel, position: int) -> None:
-    """A buffer among a vector's numbers would be read, and the batch sent, while it is added to."""
-    if isinstance(value, Buffer):
-        name = kernel.parameters[position].name or str(position)
-        raise invalid(
-            f"Argument '{name}' of kernel '{kernel.name}' is passed by value, and holds a Buffer.\n"
-            "Get its numbers with queue.read(buffer), or have the kernel take a pointer.",
-            argument=name,
-        )
-    for item in value if isinstance(value, list | tuple) else ():
-        _check_on_host(item, kernel, position)
 
 
 def _is_fixed(size: object) -> bool:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from kernq._arguments import Directed, Size, sizes
+from kernq._memory import DeviceArray
 from kernq._records import Parameter
 from kernq._script import Form
 from kernq.errors import Error, Reason, invalid
@@ -104,7 +105,7 @@ def captured(value: Any, by_value: bool) -> Any:
     ):
         return copy.deepcopy(value)
     if by_value and isinstance(value, list | tuple):
-        items = [captured(item, by_value) for item in value]
+        items = [np.array(v) if isinstance(v, DeviceArray) else captured(v, True) for v in value]
         return tuple(items) if isinstance(value, tuple) else items  # To NumPy a tuple is a record.
     if isinstance(value, list):
         return value.copy()

@@ -462,12 +462,27 @@ def test_brief_and_slower_launches_keep_their_order(gpu):
 
 def test_a_value_that_is_taken_from_a_buffer_repeats_no_command(gpu, common):
     ones, total = gpu.to_device(np.ones(4, np.float32)), gpu.zeros(4, np.float32)
-    spread = gpu.zeros(3, np.float32)
+    spread, both = gpu.zeros(3, np.float32), gpu.zeros(2, np.float32)
+    pair = portable.compile(gpu, "KERNEL k(GLOBAL float2 *a, float2 b) { *a = b; }")["k"]
     with gpu.queue() as queue:
         for _ in range(5):
             queue.launch(common["saxpy"], 1, ones, total, global_size=4)
             queue.fill(spread, total[0])
-        pair = portable.compile(gpu, "KERNEL k(GLOBAL float2 *a, float2 b) { *a = b; }")["k"]
-        error = failure("INVALID_ARGUMENT", queue.launch, pair, ones, [total[:2]], global_size=1)
-        assert "queue.read(buffer)" in error.message
+            queue.launch(pair, both, [total[0], spread[0]], global_size=1)
+    assert both.read().tolist() == [5, 5]
     assert (total.read().tolist(), spread.read().tolist()) == ([5] * 4, [5] * 3)
+
+
+def test_an_argument_that_reads_the_queues_own_buffer_repeats_no_command(gpu, common):
+    class Wrapper:
+        def __array__(self, dtype=None, copy=None):
+            return total.read()
+
+    total = gpu.to_device(np.ones(2, np.float32))
+    pair = portable.compile(gpu, "KERNEL k(GLOBAL float2 *a, float2 b) { *a = b; }")["k"]
+    with gpu.queue() as queue, queue._lock:  # The lock keeps the batch from being sent meanwhile.
+        queue.launch(pair, gpu.zeros(2, np.float32), Wrapper(), global_size=1)
+        queue.launch(common["saxpy"], 1, total, total, global_size=2)
+        error = failure("INVALID_ARGUMENT", queue.launch, pair, total, Wrapper(), global_size=1)
+    assert "of its own queue" in error.message
+    assert total.read().tolist() == [2, 2]

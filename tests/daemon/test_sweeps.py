@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import itertools
+import pickle
 import queue
 
 import numpy as np
@@ -150,3 +151,8 @@ def test_jobs_that_share_an_output_array_are_warned_of(gpu, common, recwarn):
     out = X.copy()
     (warning,) = sweep(lambda: out)
     assert "same output array" in warning
+
+
+def test_pickling_a_job_says_what_to_send_instead(common):
+    job = common["add"].submit(np.zeros(4, np.int32), 1, global_size=4)
+    assert "job.result()" in failure("INVALID_ARGUMENT", pickle.dumps, job).message

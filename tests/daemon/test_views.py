@@ -95,10 +95,10 @@ def test_what_would_change_a_value_or_cannot_fit_is_refused(gpu, wrong):
     assert not buffer.read().any()
 
 
-def test_habits_from_numpy_give_no_wrong_answer(gpu):
+def test_habits_from_numpy_work_or_warn(gpu):
     flag = gpu.zeros(1, np.int32)
     for habit in (bool, lambda b: bool(b[0]), lambda b: b[0] == 0, lambda b: b != 0.0):
-        with pytest.raises(TypeError, match=r"buffer\.item\(\)"):
+        with pytest.warns(RuntimeWarning, match=r"buffer\.item\(\)"):
             habit(flag)
     twin = copy.copy(flag)
     twin.fill(1)
@@ -120,3 +120,17 @@ def test_many_arrays_travel_together_each_its_own_way(daemon, shared_memory, cou
     strided, before = np.repeat(b, 2, axis=1)[:, ::2], a.copy()
     kernel.run(kernq.In(list(a)), list(strided), kernq.Out(list(c)), global_size=(length, count))
     np.testing.assert_array_equal([a, strided, c], [before, b + 1, before + b])
+
+
+def test_no_field_of_a_record_is_changed_to_fit(gpu):
+    record = np.dtype([("a", "i2"), ("b", "f4"), ("c", "u1", 2), ("d", [("e", "i1")])])
+    wider = np.dtype([("w", "i4"), ("x", "f8"), ("y", "i8", 2), ("z", [("e", "i4")])])
+    buffer, good = gpu.zeros(2, record), (-3, 0.1, [1, 2], (4,))
+    for field, misfit in [(0, 1.5), (0, 70_000), (2, [1, -1]), (3, (300,))]:
+        wrong = (*good[:field], misfit, *good[field + 1 :])
+        for value in [wrong] + [np.array([wrong], wider)] * (misfit != 1.5):
+            failure("INVALID_ARGUMENT", buffer.__setitem__, slice(0, 1), value)
+    buffer[0], buffer[1:] = good, np.array([good], wider)
+    np.testing.assert_array_equal(buffer.read(), np.array([good] * 2, record))
+    buffer.fill(0)
+    np.testing.assert_array_equal(buffer.read(), np.zeros(2, record))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import socket
-import weakref
 from collections.abc import Iterator
 from queue import SimpleQueue
 from typing import Any, Protocol, cast
@@ -69,8 +68,6 @@ class _GrpcStream:
 class _SocketStream:
     def __init__(self, connected: socket.socket) -> None:
         self._socket, self._file = connected, connected.makefile("rb", 1 << 16)
-        for opened in (self._socket, self._file):  # Only then can no thread be using them.
-            weakref.finalize(self, opened.close).atexit = False
 
     def send(self, message: bytes, may_join: bool = False) -> None:
         try:
@@ -92,6 +89,11 @@ class _SocketStream:
     def close(self) -> None:
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
+
+    def __del__(self) -> None:
+        """Only now can no thread be using the descriptor."""
+        self._file.close()
+        self._socket.close()
 
 
 def _joined(outbox: SimpleQueue[tuple[bytes, bool] | None]) -> Iterator[bytes]:
