@@ -70,6 +70,10 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
     eventually(lambda: is_empty(gpu))
 
 
+def test_a_released_buffer_lasts_until_its_unmap_has_run(daemon):
+    assert run(daemon, calls("released_early"))[0] == "right\n"
+
+
 def test_a_loop_keeps_its_order_and_its_events(daemon):
     assert run(daemon, calls("loops", "timed_behind_untimed"))[0] == "right\n"
 

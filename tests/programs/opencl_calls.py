@@ -101,6 +101,26 @@ def events():
     assert gpu.read(held)[0] == 1
 
 
+def released_early():
+    """A buffer is released while a user's event holds up its unmap."""
+    gpu, ended = Device(), threading.Event()
+    kept, buffer = (gpu.holding(np.zeros(8, np.int32)) for _ in range(2))
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: ended.set())
+    ctypes.CDLL(cl._cl.__file__).clSetMemObjectDestructorCallback(
+        ctypes.c_void_p(buffer.int_ptr), callback, None
+    )
+    mapped, _ = cl.enqueue_map_buffer(gpu.queue, buffer, cl.map_flags.WRITE, 0, 8, np.int32)
+    mapped[:] = 7
+    mapped.base.release(gpu.queue, [gate := cl.UserEvent(gpu.context)])
+    cl.enqueue_copy(gpu.queue, kept, buffer)
+    del mapped
+    buffer.release()
+    assert not ended.is_set()
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert (gpu.read(kept) == 7).all()
+    assert ended.wait(30)
+
+
 def loops():
     """Some events are dropped at once, some waited on by later launches, and some kept."""
     gpu, chance = Device(), random.Random(0)

@@ -71,9 +71,9 @@ class Timeline:
             self._release(event)
         return event
 
-    def marker(self) -> Event:
-        """Return an event that ends with all the commands that wait for no user's event."""
-        return self.add(Event(), ())
+    def marker(self, after: Iterable[Event] = ()) -> Event:
+        """Return an event that ends with these, and all commands that wait for no user's event."""
+        return self.add(Event(), (), after)
 
     def set_status(self, event: Event, status: int) -> None:
         """End a user's event."""

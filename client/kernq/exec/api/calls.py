@@ -102,8 +102,18 @@ class Call:
             held.destroy(self.process)
             if held.destructors:
                 farewells = [(notify, held.handle, data) for notify, data in held.destructors]
-                self.callbacks = [*self.callbacks, *reversed(farewells)]
+                self._call_back(farewells[::-1], [each for each in held.held_up if each.unmet])
             held = held.owner
+
+    def _call_back(self, callbacks: list[Callback], after: list[Event]) -> None:
+        """The caller cannot wait for commands that a user's event holds up: it may be its own."""
+        if not after:
+            self.callbacks = [*self.callbacks, *callbacks]
+            return
+        timeline = self.process.timeline
+        marker = timeline.marker(after)
+        for callback in callbacks:
+            timeline.watch(marker, partial(self.process.call_back, callback))
 
     def check_device(self, device: int, optional: bool = False) -> None:
         require(device == self.peer.device or (optional and not device), Code.INVALID_DEVICE)

@@ -20,6 +20,8 @@ class Object:
     owner: Object | None = None
     """What it keeps a reference to."""
     destructors: Sequence[tuple[int, int]] = ()
+    held_up: Sequence[Event] = ()
+    """Its maps and unmaps that had to wait for a user's event, and so may outlive it."""
 
     def destroy(self, process: Process) -> None:
         """Its last reference has gone."""
@@ -90,9 +92,16 @@ class Memory(Object):
             raise Refused(Code.INVALID_MEM_OBJECT, "A kernel's argument is a released buffer.")
         return self._allocation
 
+    def keep_for(self, command: Event) -> None:
+        """Keep the memory where it is mapped until this command has run."""
+        if command.unmet:
+            for memory in filter(None, (self, self.parent)):
+                memory.held_up = [each for each in (*memory.held_up, command) if each.unmet]
+
     def destroy(self, process: Process) -> None:
         self._allocation = None
         if self.staging:
             mapping = (self.staging, self.size)
             timeline = process.timeline
-            timeline.watch(timeline.marker(), lambda: process.heap.unwanted.append(mapping))
+            unused = timeline.marker(self.held_up)
+            timeline.watch(unused, lambda: process.heap.unwanted.append(mapping))

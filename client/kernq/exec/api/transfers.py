@@ -246,6 +246,7 @@ def clEnqueueMapBuffer(
     fetched = 0 if flags == _MAP_INVALIDATE else size
     command = moves.copy(call.peer, source, at_pointer(call, address, size), fetched)
     call.enqueue(queue, order, Command.MAP_BUFFER, command, blocking)
+    memory.keep_for(command)
     memory.maps.append((address, size, writes))
     return address
 
@@ -261,6 +262,7 @@ def clEnqueueUnmapMemObject(
     target = _in_buffer(queue, memory, address - (memory.host or memory.staging), size)
     command = moves.copy(call.peer, at_pointer(call, address, size), target, size)
     call.enqueue(queue, order, Command.UNMAP_MEM_OBJECT, command)
+    memory.keep_for(command)
     memory.maps.remove(min(alike, key=lambda each: (each[2], each[1])))
 
 
