@@ -23,6 +23,11 @@ def test_pointers_in_memory_mean_the_same_on_both_sides(daemon, shapes, name, op
     assert run(daemon, [shapes, name], *options)[0] == "right\n"
 
 
+@pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
+def test_a_pointer_may_lie_a_row_before_its_array(daemon, shapes, options):
+    assert run(daemon, [shapes, "from_one"], *options)[0] == "right\n"
+
+
 def test_reductions_constants_host_tasks_and_printing(daemon, shapes):
     assert run(daemon, [shapes, "features"])[0] == "stream 42\nprintf 81920\nright\n"
 

@@ -220,6 +220,21 @@ static void neighbours(queue &q) {
     }
 }
 
+// As code from Fortran does, it points an element or a row before each of several neighbours.
+static void from_one(queue &q) {
+    for (int n : {1, 31, 100})
+        for (usm::alloc kind : {usm::alloc::shared, usm::alloc::shared, usm::alloc::device}) {
+            const int rows = n == 100 ? n : 1;
+            int *data = malloc<int>(rows * n, q, kind), *before = data - (rows > 1) * n - 1, last;
+            q.parallel_for<class FromOne>(range<2>(rows, n), [=](id<2> i) {
+                 before[(i[0] + (rows > 1)) * n + i[1] + 1] = i[1] + 1;
+             }).wait();
+            if (kind == usm::alloc::shared) last = data[rows * n - 1];
+            else q.copy(data + rows * n - 1, &last, 1).wait();
+            check(last == n, "counting from one");
+        }
+}
+
 static void overrun(queue &q) {
     int *data = malloc_device<int>(100, q);
     q.parallel_for<class Overrun>(101, [=](id<1> i) { data[i] = 1; }).wait_and_throw();
@@ -243,7 +258,8 @@ int main(int count, char **words) try {
     const std::map<std::string, void (*)(queue &)> plain = {
         {"hierarchical", hierarchical}, {"one_group", one_group}, {"linked", linked},
         {"features", features},         {"threads", threads},     {"overrun", overrun},
-        {"host_pointer", host_pointer}, {"neighbours", neighbours}, {"freed", freed}};
+        {"host_pointer", host_pointer}, {"neighbours", neighbours}, {"freed", freed},
+        {"from_one", from_one}};
     if (name == "long_loop") long_loop(q, number(2), number(3));
     else if (name == "large") large(q, number(2));
     else if (name == "table") table(q, count > 2 ? words[2] : "");

@@ -34,6 +34,7 @@ _BYTE = np.dtype(np.uint8)
 _FIRST_BLOCK, _LARGEST_BLOCK = 1 << 20, 32 << 20
 _CELL = 1 << CELL_BITS
 _MARGIN = _CELL // 2  # before a placed allocation, so that a negative index stays near it
+_MOST_LEAD = 1 << 16
 
 
 class Kind(Enum):
@@ -75,9 +76,10 @@ class Allocation:
     """Its room is given back once nothing refers to it, so a command in flight keeps it."""
 
     def __init__(self, heap: Heap, block: Block, extent: range, size: int, kind: Kind) -> None:
-        self.block, self.offset, self.size, self.kind = block, extent.start, size, kind
-        self.address = block.address and block.address + extent.start - block.start
-        self.mirror, self.mirror_offset = block.mirror, extent.start - block.start
+        self.lead = _lead(size, kind)
+        self.block, self.offset, self.size, self.kind = block, extent.start + self.lead, size, kind
+        self.address = block.address and block.address + self.offset - block.start
+        self.mirror, self.mirror_offset = block.mirror, self.offset - block.start
         self.cells = range(0)  # if it is placed
         self.placement = b""
         self.owner: Any = None
@@ -114,14 +116,15 @@ class Heap:
         self.collect(thread)
         alignment = max(alignment, ALIGNMENT)
         # The spare byte keeps a pointer to the end apart from the next allocation.
-        room = size + (kind is not Kind.BUFFER)
+        lead = _lead(size, kind)
+        room = lead + size + (kind is not Kind.BUFFER)
         pool = Kind.SHARED if kind is Kind.HOST else kind
         for block in self._blocks:
-            if block.pool is pool and (extent := _carve(block, room, alignment)):
+            if block.pool is pool and (extent := _carve(block, room, lead, alignment)):
                 break
         else:
             block = self._new_block(thread, room, pool, alignment)
-            extent = _carve(block, room, alignment)
+            extent = _carve(block, room, lead, alignment)
         allocation = Allocation(self, block, extent, size, kind)
         real = block.buffer.address if kind is Kind.BUFFER else block.address
         if self._checked or not real:
@@ -152,6 +155,14 @@ class Heap:
                 return allocation
         return None
 
+    def find_near(self, address: int) -> Allocation | None:
+        """Like `find`, but a kernel's argument may also point into the lead before one."""
+        index = bisect.bisect_right(self._starts, address)
+        for start in self._starts[index : index + 1]:
+            if start - address <= self._usm[start].lead:
+                return self._usm[start]
+        return self.find(address)
+
     def usm(self) -> list[Allocation]:
         return list(self._usm.values())
 
@@ -165,7 +176,7 @@ class Heap:
     def edges(self) -> list[int]:
         """Return, in order, where each stretch of USM starts and stops."""
         blocks = [(b.address, b.size - b.start) for b in self._blocks[:] if b.address]
-        placed = [(each.address, each.size + 1) for each in self.placed()]
+        placed = [(each.cells.start * _CELL, len(each.cells) * _CELL) for each in self.placed()]
         return sorted(edge for start, size in blocks + placed for edge in (start, start + size))
 
     def real_span(self) -> range:
@@ -257,6 +268,17 @@ class Heap:
         return Mirror(self._peer.share(thread, address, size), block.buffer, offset)
 
 
-def _carve(block: Block, room: int, alignment: int) -> range:
-    phase = block.buffer.address if block.address else 0
+def _lead(size: int, kind: Kind) -> int:
+    """Return how many bytes are kept free before an allocation.
+
+    Code that counts from 1 passes kernels a pointer to an element or a row before its array. If
+    that lay in another allocation, the wrong one would be copied.
+    """
+    if kind is Kind.BUFFER:
+        return 0
+    return min((size // 16 // ALIGNMENT + 1) * ALIGNMENT, _MOST_LEAD)
+
+
+def _carve(block: Block, room: int, lead: int, alignment: int) -> range:
+    phase = lead + (block.buffer.address if block.address else 0)
     return block.extents.take(room + -room % ALIGNMENT, alignment, phase)

@@ -107,14 +107,17 @@ class LaunchTemplate:
     ) -> tuple[Allocation, int]:
         if isinstance(argument, Memory):
             return argument.allocation, argument.offset
-        if argument and (allocation := self._heap.find(argument)):
+        if argument and (allocation := self._heap.find_near(argument)):
             return allocation, argument - allocation.address
         subject = f"Argument {self.kernel.label(index)} of kernel '{self.kernel.name}'"
         if argument is None:
             raise Refused(Code.INVALID_KERNEL_ARGS, f"{subject} has not been set.")
         if bisect.bisect(self._heap.edges(), argument) % 2:
-            why = f"{subject} is {argument:#x}, which is in no allocation.\nIt may have been freed."
-            raise Refused(Code.INVALID_KERNEL_ARGS, why)
+            raise Refused(
+                Code.INVALID_KERNEL_ARGS,
+                f"{subject} is {argument:#x}, which is in no allocation.\nIt may have been freed. "
+                "If it is offset from an allocation, apply the offset in the kernel.",
+            )
         where = whereabouts(call.peer.region_of(argument))
         raise Refused(
             Code.INVALID_KERNEL_ARGS, f"{subject} is {argument:#x}, a pointer {where}.\n{USE_USM}"

@@ -22,7 +22,10 @@ _TYPES = {
 
 
 def _new(call: Call, context: Context, kind: Kind, properties: int, size: int, align: int) -> int:
-    require(align.bit_count() <= 1 and align <= MOST_ALIGNMENT)
+    require(align.bit_count() <= 1)
+    if align > MOST_ALIGNMENT:
+        why = f"The alignment {align:,} is too large.\nAsk for at most {MOST_ALIGNMENT:,} bytes."
+        raise Refused(Code.INVALID_VALUE, why)
     listed = call.properties(properties)  # All are hints.
     allocation = allocate(call, size, kind, align)
     allocation.owner = context
