@@ -74,6 +74,10 @@ def test_a_released_buffer_lasts_until_its_unmap_has_run(daemon):
     assert run(daemon, calls("released_early"))[0] == "right\n"
 
 
+def test_a_character_constant_in_an_option_keeps_its_quotes(daemon):
+    assert run(daemon, calls("quoted_options"))[0] == "right\n"
+
+
 def test_a_loop_keeps_its_order_and_its_events(daemon):
     assert run(daemon, calls("loops", "timed_behind_untimed"))[0] == "right\n"
 

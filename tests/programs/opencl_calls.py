@@ -185,6 +185,16 @@ def programs():
     gpu.kernels["say"](gpu.queue, (1,), None, np.int32(42)).wait()
 
 
+def quoted_options():
+    gpu = Device()
+    source = "kernel void k(global int *x) { int a = 5; *x = V; }"
+    for options, value in {"-DV='a'": 97, "-D \"V='a' + 1\"": 98, "-DV='a + 1'": 6}.items():
+        program = cl._cl._Program(gpu.context, source)  # PyOpenCL's own class would split them.
+        program._build(options.encode())
+        cl.Kernel(program, "k")(gpu.queue, (1,), None, buffer := gpu.holding(np.int32([0])))
+        assert gpu.read(buffer)[0] == value, options
+
+
 def refusals():
     """Each fails its own call, and the program goes on."""
     gpu = Device()

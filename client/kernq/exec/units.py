@@ -20,6 +20,11 @@ SPIRV = struct.pack("<I", 0x07230203)
 _BINARY = b"kernq program 1\n"
 # These change no result, or are what the compiler does anyway.
 _IGNORED = re.compile(r"-g|-cl-(strict-aliasing|no-subgroup-ifp)|-O[0-3s]")
+# In options, a character constant keeps its quotes. Text in double quotes is passed over.
+_CHARACTER = re.compile(r""""(?:\\.|[^"\\])*"|(?<==)('\\?.')""")
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_INCLUDE = re.compile(r'^\ufeff?[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
+_GUARD = re.compile(r"#\s*pragma\s+once|#\s*if\w*[^\n]*?(\w+)\W*#\s*define\s+\1[ \t1]*\r?\n")
 _DECORATE, _SPEC_ID, _FUNCTION = 71, 1, 54
 _TRUE, _FALSE, _CONSTANT = 48, 49, 50
 
@@ -27,6 +32,7 @@ _TRUE, _FALSE, _CONSTANT = 48, 49, 50
 def from_source(text: str, options: str, headers: dict[str, str], folder: Path) -> Unit:
     """Raises `ValueError` if the options cannot be read. Paths are taken from `folder`."""
     unit, folders = Unit(language="opencl"), [folder]
+    options = _CHARACTER.sub(lambda found: shlex.quote(found[1]) if found[1] else found[0], options)
     words = iter(shlex.split(options))
     for option in words:
         if option[:2] in ("-D", "-I"):
