@@ -78,6 +78,12 @@ def test_a_character_constant_in_an_option_keeps_its_quotes(daemon):
     assert run(daemon, calls("quoted_options"))[0] == "right\n"
 
 
+def test_linked_sources_keep_their_headers_macros_apart(daemon):
+    out, err = run(daemon, calls("linked_headers"))
+    assert out == "right\n"
+    assert "read size.h only once, but they define N differently" in err
+
+
 def test_a_loop_keeps_its_order_and_its_events(daemon):
     assert run(daemon, calls("loops", "timed_behind_untimed"))[0] == "right\n"
 

@@ -185,6 +185,38 @@ def programs():
     gpu.kernels["say"](gpu.queue, (1,), None, np.int32(42)).wait()
 
 
+def linked_headers():
+    """Each source sees the macros of its own headers."""
+    gpu = Device()
+    texts = {
+        "eight.h": "#ifndef TILE\n#define TILE 8\n#endif\n",
+        "nine.h": "#ifndef TILE\n#define TILE 9\n#endif\n",
+        "plain.h": "#define TILE (2 * N)\n",
+        "type.h": "#ifndef T_H\n#define T_H\n#define TILE 4\ntypedef struct { int a; } T;\n#endif\n",
+        "size.h": "#ifndef S_H\n#define S_H\nenum { TILE = N };\n#endif\n",
+    }
+    headers = [(name, cl.Program(gpu.context, text)) for name, text in texts.items()]
+    bodies = (
+        "int f() { return TILE; }",
+        "int f(); kernel void k(global int *x) { *x += 10 * f() + TILE; }",
+    )
+
+    def result(*names):
+        parts = [
+            cl.Program(gpu.context, f'#include "{name}"\n{body}').compile(f"-DN={n}", None, headers)
+            for n, name, body in zip((1, 2), names, bodies, strict=True)
+        ]
+        buffer = gpu.holding(np.int32([0]))
+        cl.link_program(gpu.context, parts).k(gpu.queue, (1,), None, buffer)
+        return gpu.read(buffer)[0]
+
+    assert result("eight.h", "nine.h") == 89
+    assert result("plain.h", "plain.h") == 24
+    assert result("type.h", "type.h") == 44
+    with pytest.raises(cl.Error, match="LINK_PROGRAM_FAILURE"):
+        result("size.h", "size.h")
+
+
 def quoted_options():
     gpu = Device()
     source = "kernel void k(global int *x) { int a = 5; *x = V; }"

@@ -22,7 +22,7 @@ _BINARY = b"kernq program 1\n"
 _IGNORED = re.compile(r"-g|-cl-(strict-aliasing|no-subgroup-ifp)|-O[0-3s]")
 # In options, a character constant keeps its quotes. Text in double quotes is passed over.
 _CHARACTER = re.compile(r""""(?:\\.|[^"\\])*"|(?<==)('\\?.')""")
-_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", re.MULTILINE)
+_DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
 _INCLUDE = re.compile(r'^\ufeff?[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
 _GUARD = re.compile(r"#\s*pragma\s+once|#\s*if\w*[^\n]*?(\w+)\W*#\s*define\s+\1[ \t1]*\r?\n")
 _DECORATE, _SPEC_ID, _FUNCTION = 71, 1, 54
@@ -66,7 +66,9 @@ def linked(units: Sequence[Unit]) -> Unit:
     if any(unit.language == "spirv" for unit in units):
         raise Refused(Code.LINK_PROGRAM_FAILURE, "Source cannot be linked with SPIR-V.")
     whole = Unit(language="opencl", options=units[0].options)
-    for unit in units:
+    _check_guarded_headers(units)
+    included = [_included(unit) for unit in units]
+    for index, unit in enumerate(units):
         clash = any(whole.headers.get(name, text) != text for name, text in unit.headers.items())
         if clash or unit.options != whole.options:
             raise Refused(
@@ -76,9 +78,44 @@ def linked(units: Sequence[Unit]) -> Unit:
             )
         whole.headers.update(unit.headers)
         defines = "".join(f"#define {name} {value}\n" for name, value in unit.defines.items())
-        own = re.findall(r"^[ \t]*#[ \t]*define[ \t]+(\w+)", defines + unit.text, re.MULTILINE)
+        # A header that a later source includes keeps its macros: its guard may skip it there.
+        later = set[str]().union(*included[index + 1 :])
+        shared = later & set[str]().union(*included[: index + 1])
+        dropped = _macros(whole, included[index] - later) - _macros(whole, shared)
+        own = sorted(dropped.union(dict(_DEFINE.findall(defines + unit.text))))
         whole.text += f"{defines}#line 1\n{unit.text}\n" + "".join(f"#undef {n}\n" for n in own)
     return whole
+
+
+def _included(unit: Unit) -> set[str]:
+    """Name the headers that a source includes, directly or through others."""
+    found, texts = set[str](), [unit.text]
+    while texts:
+        new = set(_INCLUDE.findall(texts.pop())).intersection(unit.headers) - found
+        found |= new
+        texts += [unit.headers[name] for name in new]
+    return found
+
+
+def _macros(unit: Unit, headers: set[str]) -> set[str]:
+    return {macro for name in headers for macro, _ in _DEFINE.findall(unit.headers[name])}
+
+
+def _check_guarded_headers(units: Sequence[Unit]) -> None:
+    """A header with a guard is read only for the first source, so it must mean the same to all."""
+    first: dict[str, dict[str, str]] = {}
+    for unit in units:
+        own = dict(unit.defines) | {name: rest.strip() for name, rest in _DEFINE.findall(unit.text)}
+        for name in sorted(_included(unit)):
+            text = unit.headers[name]
+            differing = {macro for macro, _ in first.setdefault(name, own).items() ^ own.items()}
+            if _GUARD.search(text) and (used := differing & set(re.findall(r"\w+", text))):
+                raise Refused(
+                    Code.LINK_PROGRAM_FAILURE,
+                    f"Linked sources are compiled as one, so they read {name} only once, but "
+                    f"they define {min(used)} differently.\nDefine it alike, or move what uses it "
+                    "to a header without an include guard.",
+                )
 
 
 def to_binary(unit: Unit, type: int) -> bytes:
