@@ -84,6 +84,12 @@ def test_linked_sources_keep_their_headers_macros_apart(daemon):
     assert "read size.h only once, but they define N differently" in err
 
 
+def test_printf_follows_a_redirected_stdout(daemon):
+    out, err = run(daemon, calls("redirected"))
+    assert out == "right\n"
+    assert "said 7" in err
+
+
 def test_a_loop_keeps_its_order_and_its_events(daemon):
     assert run(daemon, calls("loops", "timed_behind_untimed"))[0] == "right\n"
 

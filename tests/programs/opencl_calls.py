@@ -227,6 +227,13 @@ def quoted_options():
         assert gpu.read(buffer)[0] == value, options
 
 
+def redirected():
+    gpu, before = Device(), os.dup(1)
+    os.dup2(2, 1)
+    gpu.kernels["say"](gpu.queue, (1,), None, np.int32(7)).wait()
+    os.dup2(before, 1)
+
+
 def refusals():
     """Each fails its own call, and the program goes on."""
     gpu = Device()

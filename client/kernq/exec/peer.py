@@ -35,6 +35,7 @@ _HANDLE_BYTES = 1 << 18
 _FIXED_NOREPLACE, _NORESERVE = 0x100000, 0x4000
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
+_PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # system calls, with these numbers on x86 and Arm
 _ALL_ONES = (1 << 64) - 1
 _VECTORS = struct.Struct("<4Q")
 
@@ -113,8 +114,16 @@ class Peer:
         return self.words(self._dispatch + 8 * number, 1)[0]
 
     def print(self, text: str) -> None:
-        with contextlib.suppress(OSError), open(self._stdout, "wb", closefd=False) as stdout:
+        with contextlib.suppress(OSError), open(self._open_stdout(), "wb") as stdout:
             stdout.write(text.encode())
+
+    def _open_stdout(self) -> int:
+        """The program may have redirected it. Where Linux does not tell, its first one serves."""
+        descriptor = -1
+        if (process := _libc.syscall(_PIDFD_OPEN, self.pid, 0)) >= 0:
+            descriptor = _libc.syscall(_PIDFD_GETFD, process, 1, 0)
+            os.close(process)
+        return descriptor if descriptor >= 0 else os.dup(self._stdout)
 
     def read(self, address: int, size: int) -> bytes:
         into = ctypes.create_string_buffer(size)
