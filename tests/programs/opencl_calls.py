@@ -192,7 +192,7 @@ def linked_headers():
         "eight.h": "#ifndef TILE\n#define TILE 8\n#endif\n",
         "nine.h": "#ifndef TILE\n#define TILE 9\n#endif\n",
         "plain.h": "#define TILE (2 * N)\n",
-        "type.h": "#ifndef T_H\n#define T_H\n#define TILE 4\ntypedef struct { int a; } T;\n#endif\n",
+        "type.h": "#ifndef T_H\n#define T_H\n#define TILE (4 * N)\nstruct T { int a; };\n#endif\n",
         "size.h": "#ifndef S_H\n#define S_H\nenum { TILE = N };\n#endif\n",
     }
     headers = [(name, cl.Program(gpu.context, text)) for name, text in texts.items()]
@@ -212,7 +212,7 @@ def linked_headers():
 
     assert result("eight.h", "nine.h") == 89
     assert result("plain.h", "plain.h") == 24
-    assert result("type.h", "type.h") == 44
+    assert result("type.h", "type.h") == 48
     with pytest.raises(cl.Error, match="LINK_PROGRAM_FAILURE"):
         result("size.h", "size.h")
 

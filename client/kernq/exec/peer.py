@@ -114,7 +114,7 @@ class Peer:
         return self.words(self._dispatch + 8 * number, 1)[0]
 
     def print(self, text: str) -> None:
-        with contextlib.suppress(OSError), open(self._open_stdout(), "wb") as stdout:
+        with contextlib.suppress(OSError), os.fdopen(self._open_stdout(), "wb") as stdout:
             stdout.write(text.encode())
 
     def _open_stdout(self) -> int:

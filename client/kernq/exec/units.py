@@ -105,17 +105,29 @@ def _check_guarded_headers(units: Sequence[Unit]) -> None:
     """A header with a guard is read only for the first source, so it must mean the same to all."""
     first: dict[str, dict[str, str]] = {}
     for unit in units:
-        own = dict(unit.defines) | {name: rest.strip() for name, rest in _DEFINE.findall(unit.text)}
+        head = unit.text[: max((each.start() for each in _INCLUDE.finditer(unit.text)), default=0)]
+        own = dict(unit.defines) | {name: rest.strip() for name, rest in _DEFINE.findall(head)}
         for name in sorted(_included(unit)):
             text = unit.headers[name]
             differing = {macro for macro, _ in first.setdefault(name, own).items() ^ own.items()}
-            if _GUARD.search(text) and (used := differing & set(re.findall(r"\w+", text))):
+            if _GUARD.search(text) and (used := differing & _expanded_in(text)):
                 raise Refused(
                     Code.LINK_PROGRAM_FAILURE,
                     f"Linked sources are compiled as one, so they read {name} only once, but "
                     f"they define {min(used)} differently.\nDefine it alike, or move what uses it "
                     "to a header without an include guard.",
                 )
+
+
+def _expanded_in(header: str) -> set[str]:
+    """Return the words that count as a header is read. A macro's count only where it is used."""
+    code = re.sub(r"\\\r?\n|//.*|/\*(?s:.*?)\*/", " ", header)
+    bodies = _DEFINE.findall(code)
+    words, text = set[str](), _DEFINE.sub("", code)
+    while new := set(re.findall(r"\w+", text)) - words:
+        words |= new
+        text = " ".join(body for name, body in bodies if name in new)
+    return words
 
 
 def to_binary(unit: Unit, type: int) -> bytes:
