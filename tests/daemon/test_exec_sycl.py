@@ -1,6 +1,7 @@
 """`kernq exec`, with programs that icpx has compiled."""
 
 import re
+import signal
 
 import pytest
 
@@ -88,6 +89,10 @@ def test_a_captured_host_pointer_is_refused(daemon, shapes):
 
 def test_a_freed_pointer_is_refused(daemon, shapes):
     assert "It may have been freed" in run(daemon, [shapes, "freed"], code=2)[1]
+
+
+def test_a_host_read_of_device_memory_is_explained(daemon, shapes):
+    assert "use malloc_shared" in run(daemon, [shapes, "peek"], code=-signal.SIGSEGV)[1]
 
 
 def test_checked_stops_an_overrun(daemon, shapes):

@@ -246,6 +246,8 @@ static void freed(queue &q) {
     q.parallel_for<class Late>(100, [=](id<1> i) { data[i] = 1; }).wait();
 }
 
+static void peek(queue &q) { check(*malloc_device<int>(1, q), "peek"); }
+
 static void host_pointer(queue &q) {
     std::vector<int> values(100);
     q.parallel_for<class Captured>(100, [data = values.data()](id<1> i) { data[i] = 1; }).wait();
@@ -259,7 +261,7 @@ int main(int count, char **words) try {
         {"hierarchical", hierarchical}, {"one_group", one_group}, {"linked", linked},
         {"features", features},         {"threads", threads},     {"overrun", overrun},
         {"host_pointer", host_pointer}, {"neighbours", neighbours}, {"freed", freed},
-        {"from_one", from_one}};
+        {"from_one", from_one},         {"peek", peek}};
     if (name == "long_loop") long_loop(q, number(2), number(3));
     else if (name == "large") large(q, number(2));
     else if (name == "table") table(q, count > 2 ? words[2] : "");

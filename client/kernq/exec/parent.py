@@ -29,6 +29,10 @@ _PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2)
 _FROM_THE_KEYBOARD = (signal.SIGINT, signal.SIGQUIT)
 # These would add devices to the daemon's, or hide it.
 _UNSET = ("OCL_ICD_FILENAMES", "SYCL_DEVICE_FILTER", "PYOPENCL_CTX")
+_DEVICE_USM = (
+    "The program crashed in host code. One cause is to read or write memory from malloc_device "
+    "there, which only a CPU device allows.\nIf it does, copy the data, or use malloc_shared."
+)
 _TARGET = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__sycl-(\w+)")
 
 
@@ -47,6 +51,8 @@ def run(gpu: Client, command: Sequence[str], checked: bool, time_limit: float | 
         status = _wait_for(_start(command, Path(folder)))
     if status and (advice := _ahead_of_time(command[0])):
         setup.messages.say(advice)
+    elif status == -signal.SIGSEGV and setup.has_device_usm.is_set():
+        setup.messages.say(_DEVICE_USM)
     return status
 
 

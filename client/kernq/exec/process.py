@@ -38,6 +38,7 @@ class Setup:
     messages: Messages
     worker: str = field(default_factory=lambda: secrets.token_hex(8))
     """The name of the program's own worker."""
+    has_device_usm: threading.Event = field(default_factory=threading.Event)
 
 
 class Process:

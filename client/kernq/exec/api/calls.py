@@ -105,7 +105,7 @@ class Call:
                 self._call_back(farewells[::-1], [each for each in held.held_up if each.unmet])
             held = held.owner
 
-    def _call_back(self, callbacks: list[Callback], after: list[Event]) -> None:
+    def _call_back(self, callbacks: Sequence[Callback], after: list[Event]) -> None:
         """The caller cannot wait for commands that a user's event holds up: it may be its own."""
         if not after:
             self.callbacks = [*self.callbacks, *callbacks]

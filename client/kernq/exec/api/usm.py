@@ -47,6 +47,7 @@ def clDeviceMemAllocINTEL(
     call: Call, context: Context, device: int, properties: int, size: int, align: U32
 ) -> int:
     call.check_device(device)
+    call.process.setup.has_device_usm.set()
     return _new(call, context, Kind.DEVICE, properties, size, align)
 
 
