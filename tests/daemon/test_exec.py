@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kernq._buffer import zeros
-from kernq.exec import shim
+from kernq.exec import messages, shim
 from kernq.session.config import find_target
 from kernq.session.session import Session
 from kernqd import toolchains
@@ -34,6 +34,17 @@ def is_empty(gpu):
 def test_the_shim_has_no_warnings(tmp_path):
     strict = ["-Wall", "-Wextra", "-Werror"]
     subprocess.run(["cc", *shim.FLAGS, *strict, shim.SOURCE, "-o", tmp_path / "so"], check=True)
+
+
+@pytest.mark.parametrize(
+    "cure",
+    [
+        "Run them with checked=True, which names the launch.",
+        "Compile it anew, and ask for that there: gpu.compile(source, checked=True).",
+    ],
+)
+def test_a_cure_names_the_option_and_not_the_python_argument(cure):
+    assert "with kernq exec --checked" in messages.reworded(cure)
 
 
 def test_pyopencl_has_arrays_reductions_scans_and_random_numbers(daemon, new_daemon):

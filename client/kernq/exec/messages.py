@@ -19,7 +19,8 @@ _COMMAND_GROUP = re.compile(
 )
 _TERMS = {
     r"^In (one of )?(command|step)s? \d+( to \d+)? (of the queue|\(of \d+\)): ": "",
-    r"Run it with checked=True": "Run it with kernq exec --checked",
+    r"(?<=with )checked=True": "kernq exec --checked",
+    r"Compile it anew, and ask for that there: gpu\.compile.*": "Run it with kernq exec --checked.",
     r"\btime_limit\b": "--time-limit",
     r", or leave it out and kernq will choose|\sOr leave it out and kernq will choose\.": "",
     r" If you gave a grid, give global_size in its place\.": "",
