@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from kernq._buffer import zeros
-from kernq.exec import shim
+from kernq.exec import messages, shim
 from kernq.session.config import find_target
 from kernq.session.session import Session
 from kernqd import toolchains
@@ -34,6 +34,17 @@ def is_empty(gpu):
 def test_the_shim_has_no_warnings(tmp_path):
     strict = ["-Wall", "-Wextra", "-Werror"]
     subprocess.run(["cc", *shim.FLAGS, *strict, shim.SOURCE, "-o", tmp_path / "so"], check=True)
+
+
+@pytest.mark.parametrize(
+    "cure",
+    [
+        "Run them with checked=True, which names the launch.",
+        "Compile it anew, and ask for that there: gpu.compile(source, checked=True).",
+    ],
+)
+def test_a_cure_names_the_option_and_not_the_python_argument(cure):
+    assert "with kernq exec --checked" in messages.reworded(cure)
 
 
 def test_pyopencl_has_arrays_reductions_scans_and_random_numbers(daemon, new_daemon):
@@ -68,6 +79,26 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
     out, _ = run(daemon, calls("buffers", "events", "programs", "family"))
     assert out == "said 42\nright\n"
     eventually(lambda: is_empty(gpu))
+
+
+def test_a_released_buffer_lasts_until_its_unmap_has_run(daemon):
+    assert run(daemon, calls("released_early"))[0] == "right\n"
+
+
+def test_a_character_constant_in_an_option_keeps_its_quotes(daemon):
+    assert run(daemon, calls("quoted_options"))[0] == "right\n"
+
+
+def test_linked_sources_keep_their_headers_macros_apart(daemon):
+    out, err = run(daemon, calls("linked_headers"))
+    assert out == "right\n"
+    assert "read size.h only once, but they define N differently" in err
+
+
+def test_printf_follows_a_redirected_stdout(daemon):
+    out, err = run(daemon, calls("redirected"))
+    assert out == "right\n"
+    assert "said 7" in err
 
 
 def test_a_loop_keeps_its_order_and_its_events(daemon):

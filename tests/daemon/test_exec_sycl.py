@@ -1,6 +1,7 @@
 """`kernq exec`, with programs that icpx has compiled."""
 
 import re
+import signal
 
 import pytest
 
@@ -21,6 +22,11 @@ def extras(tmp_path_factory):
 @pytest.mark.parametrize("name", ["table", "linked", "threads", "neighbours"])
 def test_pointers_in_memory_mean_the_same_on_both_sides(daemon, shapes, name, options):
     assert run(daemon, [shapes, name], *options)[0] == "right\n"
+
+
+@pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
+def test_a_pointer_may_lie_a_row_before_its_array(daemon, shapes, options):
+    assert run(daemon, [shapes, "from_one"], *options)[0] == "right\n"
 
 
 def test_reductions_constants_host_tasks_and_printing(daemon, shapes):
@@ -83,6 +89,10 @@ def test_a_captured_host_pointer_is_refused(daemon, shapes):
 
 def test_a_freed_pointer_is_refused(daemon, shapes):
     assert "It may have been freed" in run(daemon, [shapes, "freed"], code=2)[1]
+
+
+def test_a_host_read_of_device_memory_is_explained(daemon, shapes):
+    assert "use malloc_shared" in run(daemon, [shapes, "peek"], code=-signal.SIGSEGV)[1]
 
 
 def test_checked_stops_an_overrun(daemon, shapes):

@@ -101,6 +101,26 @@ def events():
     assert gpu.read(held)[0] == 1
 
 
+def released_early():
+    """A buffer is released while a user's event holds up its unmap."""
+    gpu, ended = Device(), threading.Event()
+    kept, buffer = (gpu.holding(np.zeros(8, np.int32)) for _ in range(2))
+    callback = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(lambda *_: ended.set())
+    ctypes.CDLL(cl._cl.__file__).clSetMemObjectDestructorCallback(
+        ctypes.c_void_p(buffer.int_ptr), callback, None
+    )
+    mapped, _ = cl.enqueue_map_buffer(gpu.queue, buffer, cl.map_flags.WRITE, 0, 8, np.int32)
+    mapped[:] = 7
+    mapped.base.release(gpu.queue, [gate := cl.UserEvent(gpu.context)])
+    cl.enqueue_copy(gpu.queue, kept, buffer)
+    del mapped
+    buffer.release()
+    assert not ended.is_set()
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    assert (gpu.read(kept) == 7).all()
+    assert ended.wait(30)
+
+
 def loops():
     """Some events are dropped at once, some waited on by later launches, and some kept."""
     gpu, chance = Device(), random.Random(0)
@@ -163,6 +183,55 @@ def programs():
         cl.Program(gpu.context, "kernel void k(global int *x) { *x = y; }").build()
     assert gpu.kernels["ids"].attributes == "work_group_size_hint(2,1,1)"
     gpu.kernels["say"](gpu.queue, (1,), None, np.int32(42)).wait()
+
+
+def linked_headers():
+    """Each source sees the macros of its own headers."""
+    gpu = Device()
+    texts = {
+        "eight.h": "#ifndef TILE\n#define TILE 8\n#endif\n",
+        "nine.h": "#ifndef TILE\n#define TILE 9\n#endif\n",
+        "plain.h": "#define TILE (2 * N)\n",
+        "type.h": "#ifndef T_H\n#define T_H\n#define TILE (4 * N)\nstruct T { int a; };\n#endif\n",
+        "size.h": "#ifndef S_H\n#define S_H\nenum { TILE = N };\n#endif\n",
+    }
+    headers = [(name, cl.Program(gpu.context, text)) for name, text in texts.items()]
+    bodies = (
+        "int f() { return TILE; }",
+        "int f(); kernel void k(global int *x) { *x += 10 * f() + TILE; }",
+    )
+
+    def result(*names):
+        parts = [
+            cl.Program(gpu.context, f'#include "{name}"\n{body}').compile(f"-DN={n}", None, headers)
+            for n, name, body in zip((1, 2), names, bodies, strict=True)
+        ]
+        buffer = gpu.holding(np.int32([0]))
+        cl.link_program(gpu.context, parts).k(gpu.queue, (1,), None, buffer)
+        return gpu.read(buffer)[0]
+
+    assert result("eight.h", "nine.h") == 89
+    assert result("plain.h", "plain.h") == 24
+    assert result("type.h", "type.h") == 48
+    with pytest.raises(cl.Error, match="LINK_PROGRAM_FAILURE"):
+        result("size.h", "size.h")
+
+
+def quoted_options():
+    gpu = Device()
+    source = "kernel void k(global int *x) { int a = 5; *x = V; }"
+    for options, value in {"-DV='a'": 97, "-D \"V='a' + 1\"": 98, "-DV='a + 1'": 6}.items():
+        program = cl._cl._Program(gpu.context, source)  # PyOpenCL's own class would split them.
+        program._build(options.encode())
+        cl.Kernel(program, "k")(gpu.queue, (1,), None, buffer := gpu.holding(np.int32([0])))
+        assert gpu.read(buffer)[0] == value, options
+
+
+def redirected():
+    gpu, before = Device(), os.dup(1)
+    os.dup2(2, 1)
+    gpu.kernels["say"](gpu.queue, (1,), None, np.int32(7)).wait()
+    os.dup2(before, 1)
 
 
 def refusals():

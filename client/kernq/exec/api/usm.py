@@ -22,7 +22,10 @@ _TYPES = {
 
 
 def _new(call: Call, context: Context, kind: Kind, properties: int, size: int, align: int) -> int:
-    require(align.bit_count() <= 1 and align <= MOST_ALIGNMENT)
+    require(align.bit_count() <= 1)
+    if align > MOST_ALIGNMENT:
+        why = f"The alignment {align:,} is too large.\nAsk for at most {MOST_ALIGNMENT:,} bytes."
+        raise Refused(Code.INVALID_VALUE, why)
     listed = call.properties(properties)  # All are hints.
     allocation = allocate(call, size, kind, align)
     allocation.owner = context
@@ -44,6 +47,7 @@ def clDeviceMemAllocINTEL(
     call: Call, context: Context, device: int, properties: int, size: int, align: U32
 ) -> int:
     call.check_device(device)
+    call.process.setup.has_device_usm.set()
     return _new(call, context, Kind.DEVICE, properties, size, align)
 
 
