@@ -49,7 +49,7 @@ class State:
         self._body, self._calls, self._values, self._plan = body, calls, values, plan
         self.tags = tags
         self.layouts = layouts(body.module)
-        self._pointers = Pointers(body.module)
+        self._pointers = Pointers(body.module, values.distances())
         self.kept: dict[Phase, dict[int, Kept]] = {}
         self.live = self._settle()
         """The values that are needed from each block on, after its phis."""

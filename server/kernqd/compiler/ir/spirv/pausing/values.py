@@ -75,6 +75,19 @@ class Values:
                 return pointer
             pointer = operands[0]
 
+    def distances(self) -> set[int]:
+        """Find the differences between two pointers into one array, which a pause leaves alone."""
+        body, found = self._body, set()
+        for _, (op, operands, _, result) in body:
+            if op != Op.I_SUB:
+                continue
+            sides = [body.definitions[each] for each in operands]
+            if all(side.op == Op.CONVERT_PTR_TO_U for side in sides):
+                ends, starts = (self.roots(side.operands[0]) for side in sides)
+                if ends == starts and len(ends) == 1 and UNKNOWN not in ends:
+                    found.add(result)
+        return found
+
     def stays_in_range(self, counter: int, start: int) -> bool:
         """Tell whether a counter that may not overflow begins at an id, and so not below zero."""
         body = self._body

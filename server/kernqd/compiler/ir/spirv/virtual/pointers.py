@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.origins import OUTSIDE, Contents, Origins, Reach
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
@@ -37,7 +39,8 @@ _NAMES: dict[int, str] = {
 
 
 class Pointers:
-    def __init__(self, module: Module) -> None:
+    def __init__(self, module: Module, distances: Collection[int] = ()) -> None:
+        """`distances` are results that are made from addresses, but are known to hold none."""
         self._module = module
         self._sizes = layouts(module)
         self._origins = Origins()
@@ -51,7 +54,8 @@ class Pointers:
                 self._pass_in(parameter.result)
         for function in module.functions.values():
             for instruction in function.body:
-                self._follow(instruction, function)
+                if instruction.result not in distances:
+                    self._follow(instruction, function)
 
     def refuse_unseen_accesses(self) -> None:
         for function in self._module.functions.values():
