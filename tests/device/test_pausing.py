@@ -143,14 +143,37 @@ def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeyp
         "for (uint i = -n; i <= 9u - n; i++) x = x * 3 + i;",
         "uint i = n - 10; do x = x * 3 + i; while (--i);",
         "int m = 99 * n + out[x]; for (int s = 0; s < 60; s++) for (int i = 0; i < m; i++) x *= x;",
+        "x = 2 * x + 1; do x *= 1664525u; while (x > n);",
+        "for (int s = -n; s < 0; s >>= 1) out[x]++;",
+        "for (uint s = out[x]; s < n; s *= 2) out[x]++;",
+        "for (uint s = n; s >= out[3]; s /= 2) out[x % 3]++;",
+        "for (uint i = 0; i < get_local_id(0) << 20; i++) x = x * 3 + i;",
+        "for (uint i = 0; i < (get_local_id(0) == 2 ? 1 << 30 : 4); i++) x = x * 3 + i;",
     ],
 )
-def test_a_counter_that_wraps_or_many_short_loops_still_pause(cpu, loop):
+def test_a_loop_that_only_looks_short_still_pauses(cpu, loop):
     body = f"uint x = get_global_id(0); {loop} out[get_global_id(0)] = x;"
     pausable = Pausable(cpu, cpu.translate(f"kernel void k(global uint *out, int n) {{ {body} }}"))
     arguments, grid = [cpu.zeros(4), np.int32(10).tobytes()], grid_of((1, 1, 1), (4, 1, 1))
     with pytest.raises(AssertionError, match="it never ends"):
         pausable.run(arguments, grid, itertools.repeat(5000), most_slices=20)
+
+
+def test_the_distance_between_two_private_pointers_is_kept(cpu):
+    made = cpu.translate("""kernel void k(global uint *out, int n) {
+        uint own[8], *top = own, x = get_global_id(0);
+        for (int i = 0; i < n; i++) {
+            *top++ = x = x * 3 + i;
+            if (top - own == 8) top = own;
+            own[i % 8] += top - own;
+        }
+        out[get_global_id(0)] = x + own[n % 8];
+    }""")
+    pausable, grid = Pausable(cpu, made), grid_of((1, 1, 1), (4, 1, 1))
+    paused, whole = ([cpu.zeros(4), np.int32(50).tobytes()] for _ in range(2))
+    assert pausable.run(paused, grid, itertools.repeat(1))
+    pausable.run_whole(whole, grid)
+    np.testing.assert_array_equal(fetch(paused[0], 4), fetch(whole[0], 4))
 
 
 _BODY = "x = (x ^ x >> 7) * 2654435761u + (uint)i;"

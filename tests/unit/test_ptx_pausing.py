@@ -41,10 +41,26 @@ def verdict(body):
         "p[t] = 1000 * sinf(p[t]) * cos(double(n));",
         '_Pragma("unroll 1") for (int i = 0; i < 300; i++) p[t] = p[t] * 3 + i;',
         "for (int s = blockDim.x / 2; s; s /= 2) { __syncthreads(); if (t < s) p[t] += p[t + s]; }",
+        "for (int s = n; s; s /= 2) p[t] += s;",
+        "for (int s = 1; s < n; s *= 2) p[t] += p[t + s];",
     ],
 )
 def test_short_loops_get_no_check(body):
     assert verdict(body) == ""
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "x = 2 * x + 1; do x *= 1664525u; while (x > n);",
+        "for (unsigned s = 1; s < n; s += (s >> 20) + 1) x = x * 3 + s;",
+        "for (unsigned i = 0, s = t; i + s < n; i++, s >>= 1) x = x * 3 + s;",
+        "for (unsigned i = 0; i < t << 20; i++) x = x * 3 + i;",
+        "for (unsigned i = 0; i < (t == 2 ? 1 << 30 : 4); i++) x = x * 3 + i;",
+    ],
+)
+def test_a_loop_that_only_looks_short_gets_one(loop):
+    assert isinstance(verdict(f"unsigned x = t; {loop} p[t] = x;"), Frame)
 
 
 @pytest.mark.parametrize(

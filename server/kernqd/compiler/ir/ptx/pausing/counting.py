@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import NamedTuple
 
 from kernqd.compiler.ir import flow
@@ -202,17 +202,23 @@ class Turn:
         makers = {name: self._made_by[name][0] for name in sources}
         if any(each.operation not in ("mov", "add", "shr", "shl") for each in makers.values()):
             return False
-        shifts = (name for name, each in makers.items() if each.operation in ("shr", "shl"))
-        return any(_constant(makers[n].operands[2]) and n in self._sources(n) for n in shifts)
+        shifts = {
+            name
+            for name, each in makers.items()
+            if each.operation in ("shr", "shl") and _constant(each.operands[2])
+        }
+        # What goes round without a shift, as in `x += x >> 20`, may do so for long.
+        creeps = any(name in self._sources(name, shifts) for name in sources - shifts)
+        return not creeps and any(name in self._sources(name) for name in shifts)
 
-    def _sources(self, name: str) -> set[str]:
+    def _sources(self, name: str, not_through: Set[str] = frozenset()) -> set[str]:
         """Name the registers that the loop changes, from which this one is made."""
         found: set[str] = set()
         pending = [name]
         while pending:
             maker = self._made_by.get(pending.pop())
             fresh = {each for each in uses(maker[0])[0] if self._writes[each]} if maker else set()
-            pending += fresh - found
+            pending += fresh - found - not_through
             found |= fresh
         return found
 

@@ -16,6 +16,7 @@ from kernqd.compiler.ir.spirv.pausing.calls import Calls
 
 _MAX_TURN = 1 << 16  # so that no sum of charges overflows
 _MAX_DEPTH = 24  # of an expression that is worked out
+_LOCAL_IDS = (0, 1023)  # A loop that goes by its local id is longest at one end of the group.
 
 _Operators = dict[int, Callable[..., int]]
 _UNSIGNED: _Operators = {
@@ -46,12 +47,13 @@ _SIGNED: _Operators = {
     Op.S_GREATER_THAN: operator.gt,
     Op.S_GREATER_THAN_EQUAL: operator.ge,
 }
-# For each, the least constant with which it at least doubles or halves a number.
-_SCALING: dict[int, int] = {
-    **dict.fromkeys((Op.SHIFT_LEFT_LOGICAL, Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC), 1),
-    **dict.fromkeys((Op.I_MUL, Op.U_DIV, Op.S_DIV), 2),
+# For each, the least constant with which it at least halves a number.
+_HALVING: dict[int, int] = {
+    **dict.fromkeys((Op.SHIFT_RIGHT_LOGICAL, Op.SHIFT_RIGHT_ARITHMETIC), 1),
+    **dict.fromkeys((Op.U_DIV, Op.S_DIV), 2),
 }
 _COMPARISONS = range(Op.I_EQUAL, Op.S_LESS_THAN_EQUAL + 1)
+_ORDERINGS = set(_COMPARISONS) - {Op.I_EQUAL, Op.I_NOT_EQUAL}
 
 
 def long_loops(body: Body, calls: Calls) -> dict[Loop, int]:
@@ -62,19 +64,26 @@ def long_loops(body: Body, calls: Calls) -> dict[Loop, int]:
         turn = sum(calls.fuel(each) for label in loop.own_blocks for each in body.blocks[label])
         turn = max(1, turn + sum(short.get(child, 0) for child in loop.children))
         is_simple = all(child in short for child in loop.children)
-        if is_simple and (turns := _Trial(body, loop).turns(SHORT_LOOP // turn)):
+        if is_simple and (turns := _most_turns(body, loop, SHORT_LOOP // turn)):
             short[loop] = turns * turn
         else:
             long[loop] = turn
     return {loop: min(turn, _MAX_TURN) for loop, turn in reversed(long.items())}
 
 
-class _Trial:
-    """Runs a loop on what is constant in it, as a group's first work-item would."""
+def _most_turns(body: Body, loop: Loop, most: int) -> int | None:
+    found = [_Trial(body, loop, local_id).turns(most) or 0 for local_id in _LOCAL_IDS]
+    return max(found) if all(found) else None
 
-    def __init__(self, body: Body, loop: Loop) -> None:
-        self._body, self._loop = body, loop
+
+class _Trial:
+    """Runs a loop on what is constant in it, as the work-item with that local id would."""
+
+    def __init__(self, body: Body, loop: Loop, local_id: int) -> None:
+        self._body, self._loop, self._local_id = body, loop, local_id
         self._known: dict[int, int | None] = {}
+        self._moving: set[int] = {phi.result for phi in body.phis(loop.head)}
+        """The counters, and the values that have been worked out from them."""
         built_ins = built_in_variables(body.module).items()
         self._local_ids = {key for key, kind in built_ins if kind == BuiltIn.LocalInvocationId}
         (self._latch,) = loop.latches
@@ -90,10 +99,10 @@ class _Trial:
         """Return a bound on the turns, if there is one within `most`."""
         phis = {phi.result: incoming(phi) for phi in self._body.phis(self._loop.head)}
         before = self._body.preheader(self._loop)
-        state = {phi: self._value(sources[before]) for phi, sources in phis.items()}
+        state = starts = {phi: self._value(sources[before]) for phi, sources in phis.items()}
         for turn in range(1, most + 1):
             self._known = dict(state)
-            if any(self._value(condition) == ending for condition, ending in self._exits):
+            if self._ends():
                 return turn
             following = {
                 phi: None if state[phi] is None else self._value(sources[self._latch])
@@ -102,22 +111,36 @@ class _Trial:
             if following == state:
                 break
             state = following
-        bounds = (self._bits(phi) for phi in phis if self._scales(phi, phis[phi][self._latch]))
-        return min((bound for bound in bounds if bound <= most), default=None)
+        scaled = (phi for phi in phis if self._scales(phi, phis[phi][self._latch], starts[phi]))
+        return min((bound for bound in map(self._bits, scaled) if bound <= most), default=None)
 
-    def _scales(self, phi: int, following: int) -> bool:
-        """Tell whether a counter is doubled or halved until it passes a fixed limit."""
+    def _ends(self) -> bool:
+        return any(self._value(condition) == ending for condition, ending in self._exits)
+
+    def _scales(self, phi: int, following: int, start: int | None) -> bool:
+        """Tell whether a counter is doubled or halved until that ends the loop."""
         body = self._body
         op, operands, _, _ = body.definitions[following]
-        if op not in _SCALING or operands[0] != phi or body.type_of(phi).op != Op.TYPE_INT:
+        if body.type_of(phi).op != Op.TYPE_INT:
             return False
-        if (body.module.integer(operands[1]) or 0) < _SCALING[op]:
+        if op not in (*_HALVING, Op.SHIFT_LEFT_LOGICAL, Op.I_MUL) or operands[0] != phi:
             return False
-        for condition, _ in self._exits:
-            test = body.definitions[condition]
-            if test.op in _COMPARISONS and {phi, following} & set(test.operands):
-                return op != Op.I_MUL or test.op not in (Op.I_EQUAL, Op.I_NOT_EQUAL)
-        return False
+        if (by := body.module.integer(operands[1]) or 0) < _HALVING.get(op, 1):
+            return False
+        if op == Op.I_MUL and by % 2:  # It may take every odd value, as a random generator does.
+            return False
+        if op == Op.SHIFT_RIGHT_ARITHMETIC and not self._ends_at(phi, -1):
+            return False
+        if self._ends_at(phi, 0):
+            return True
+        tests = (body.definitions[condition] for condition, _ in self._exits)
+        has_limit = any(t.op in _ORDERINGS and {phi, following} & set(t.operands) for t in tests)
+        return has_limit and op not in _HALVING and bool(start)
+
+    def _ends_at(self, phi: int, number: int) -> bool:
+        self._known = dict.fromkeys(each.result for each in self._body.phis(self._loop.head))
+        self._known[phi] = number % (1 << self._bits(phi))
+        return self._ends()
 
     def _bits(self, value: int) -> int:
         declared = self._body.type_of(value)
@@ -139,12 +162,17 @@ class _Trial:
             return op == Op.CONSTANT_TRUE
         if op == Op.COMPOSITE_EXTRACT:
             source = body.definitions[operands[0]]
-            return 0 if source.op == Op.LOAD and source.operands[0] in self._local_ids else None
+            is_id = source.op == Op.LOAD and source.operands[0] in self._local_ids
+            return self._local_id if is_id else None
         if op == Op.PHI:
             return self._short_circuit(value, depth)
         if op == Op.SELECT:
-            condition = self._value(operands[0], depth)
-            return None if condition is None else self._value(operands[2 - condition], depth)
+            if (condition := self._value(operands[0], depth)) is None:
+                return None
+            chosen = self._value(operands[2 - condition], depth)
+            if not self._moving.isdisjoint(operands):
+                self._moving.add(value)
+            return chosen
         if op in (Op.LOGICAL_AND, Op.LOGICAL_OR):
             sides, decisive = {self._value(each, depth) for each in operands}, op == Op.LOGICAL_OR
             return decisive if decisive in sides else None if None in sides else not decisive
@@ -156,6 +184,10 @@ class _Trial:
                 return None
             sign = 1 << self._bits(operand) - 1 if op in _SIGNED else 0
             numbers.append((number ^ sign) - sign)
+        if not self._moving.isdisjoint(operands):
+            self._moving.add(value)
+        elif op in _COMPARISONS and None in map(body.module.integer, operands):
+            return None  # It may pick out any one work-item.
         return (_SIGNED.get(op) or _UNSIGNED[op])(*numbers)
 
     def _short_circuit(self, phi: int, depth: int) -> int | None:
