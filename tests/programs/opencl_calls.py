@@ -152,6 +152,19 @@ def timed_behind_untimed():
         times = [getattr(timed.profile, name) for name in ("queued", "submit", "start", "end")]
         assert times == sorted(times)
 
+    def spin(queue):
+        return gpu.kernels["spin"](queue, (1,), None, buffer, np.int64(30_000_000))
+
+    # A gate holds them all, so that each is ready before the one ahead of it has ended.
+    gpu.add(buffer, 1, timing, wait_for=[gate := cl.UserEvent(gpu.context)])
+    before, long, after = cl.enqueue_marker(timing), spin(timing), cl.enqueue_barrier(timing)
+    cl.enqueue_barrier(gpu.queue, [after])
+    short = gpu.add(buffer, 1, timing, wait_for=[spin(gpu.queue)])
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    short.wait()
+    assert before.profile.end <= long.profile.start < long.profile.end <= after.profile.start
+    assert 2 * (short.profile.end - short.profile.start) < long.profile.end - long.profile.start
+
 
 def sub_groups():
     gpu = Device()

@@ -153,10 +153,10 @@ class Timeline:
             return self._take_ready()
 
     def _take_ready(self, late: bool = False) -> list[Event]:
-        """A command that is timed does not join `late`: its times are those of its round."""
+        """A command that is timed has a round of its own, since its times are the round's."""
         events: list[Event] = []
         while self._ready and not (self._closed or self._awaited):
-            if late and self._ready[0].timed:
+            if (late or events) and self._ready[0].timed:
                 self._awaited = True
                 break
             events.append(event := self._ready.popleft())

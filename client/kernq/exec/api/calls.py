@@ -143,7 +143,7 @@ class Call:
             handle = self.adopt(EventObject(queue, type, event), 0 if self.waiter else order.event)
             if self.waiter:
                 self.give(order.event, word(handle))
-            event.timed = queue.profiles and event.action is not None
+            event.timed = queue.profiles
         if blocking:
             event.blocking, self.awaited = True, event
         timeline.add(event, needs, queue.append(event, type, bool(needs)))
