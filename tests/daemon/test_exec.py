@@ -81,6 +81,11 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
     eventually(lambda: is_empty(gpu))
 
 
+@pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
+def test_the_faces_of_a_grid_are_copied(daemon, options):
+    assert run(daemon, calls("rectangles"), *options) == ("right\n", "")
+
+
 def test_a_released_buffer_lasts_until_its_unmap_has_run(daemon):
     assert run(daemon, calls("released_early"))[0] == "right\n"
 
@@ -136,7 +141,7 @@ def test_a_program_gets_its_users_share(new_daemon, backend):
 
 def test_a_buffer_may_be_over_max_allocation(new_daemon, backend):
     daemon = new_daemon(backend, max_allocation="1MiB").start()
-    out, err = run(daemon, calls("buffers"))
+    out, err = run(daemon, calls("buffers", "rectangles"))
     assert out == "right\n"
     assert "was split over several allocations" in err
 

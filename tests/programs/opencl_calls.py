@@ -79,6 +79,32 @@ def buffers():
     assert (gpu.read(whole) == expected).all()
 
 
+def rectangles():
+    """A grid's faces go to the host, to another grid, and back, as in an exchange of halos."""
+    gpu, chance = Device(), np.random.default_rng(0)
+    grids = [chance.integers(1 << 30, size=(n, 96, n), dtype=np.int32) for n in (70, 80, 75)]
+    places = [gpu.holding(grids[0]), gpu.holding(grids[1]), grids[2].copy()]
+    for shape in [(70, 96, 1), (60, 1, 70), (1, 90, 33), (69, 5, 3)]:
+        for source, target in [(0, 1), (1, 2), (2, 0), (0, 0)]:
+            starts = [
+                chance.integers(np.subtract(grids[n].shape, shape) + 1) for n in (source, target)
+            ]
+            if source == target:
+                starts[0][np.argmin(shape)], starts[1][np.argmin(shape)] = 0, 10
+            where = {"region": (4 * shape[2], shape[1], shape[0])}
+            names = {(1, 2): ("buffer", "host"), (2, 0): ("host", "buffer")}.get(
+                (source, target), ("src", "dst")
+            )
+            for name, n, (z, y, x) in zip(names, (source, target), starts, strict=True):
+                where[f"{name}_origin"] = (4 * x, y, z)
+                where[f"{name}_pitches"] = grids[n].strides[1::-1]
+            cl.enqueue_copy(gpu.queue, places[target], places[source], **where)
+            old, new = (tuple(map(slice, start, start + shape)) for start in starts)
+            grids[target][new] = grids[source][old]
+    for found, grid in zip([*map(gpu.read, places[:2]), places[2]], grids, strict=True):
+        assert (found.ravel() == grid.ravel()).all()
+
+
 def events():
     gpu = Device(cl.command_queue_properties.PROFILING_ENABLE)
     held, free = (gpu.holding(np.zeros(8, np.int32)) for _ in range(2))

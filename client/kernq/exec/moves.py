@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from kernq._buffer import Buffer
 from kernq.exec.device import CHUNK, Device
@@ -40,11 +41,14 @@ class Rectangle(NamedTuple):
         width, rows, slices = self.region
         return (slices - 1) * self.slice_pitch + (rows - 1) * self.row_pitch + width
 
-    def starts(self) -> Iterator[int]:
+    @property
+    def size(self) -> int:
+        return math.prod(self.region)
+
+    def starts(self) -> NDArray[np.int64]:
         _, rows, slices = self.region
-        for z in range(slices):
-            first = self.place.at + z * self.slice_pitch
-            yield from range(first, first + rows * self.row_pitch, self.row_pitch)
+        firsts = self.place.at + np.arange(slices) * self.slice_pitch
+        return np.ravel(firsts[:, None] + np.arange(rows) * self.row_pitch)
 
     def within(self, data: Bytes) -> Bytes:
         strides = (self.slice_pitch, self.row_pitch, 1)
@@ -63,10 +67,20 @@ def fill(peer: Peer, target: Place, size: int, pattern: bytes) -> Event:
 
 
 def copy_rectangle(peer: Peer, source: Rectangle, target: Rectangle) -> Event:
-    size = int(np.prod(source.region))
-    if source.extent == target.extent == size:
-        return copy(peer, source.place, target.place, size)
+    if source.extent == target.extent == source.size:
+        return copy(peer, source.place, target.place, source.size)
     return Event(partial(_copy_rectangle, peer, source, target))
+
+
+def in_turn(*steps: Event) -> Event:
+    """Make one command of several. Only the last may deliver to the program."""
+
+    def run(device: Device) -> None:
+        for step in steps:
+            if step.action:
+                step.action(device)
+
+    return Event(run, steps[-1].ends_round)
 
 
 def _copy(peer: Peer, source: Place, target: Place, size: int, device: Device) -> None:
@@ -102,12 +116,10 @@ def _copy_rectangle(peer: Peer, source: Rectangle, target: Rectangle, device: De
     if source.place.allocation:
         rows[...] = source.within(device.read(source.place.on_device(device, source.extent, False)))
     else:
-        for start, row in zip(source.starts(), rows.reshape(-1, source.region[0]), strict=True):
-            peer.load(start, row)
+        peer.move_rows(source.starts(), rows, writes=False)
     if target.place.allocation:
         whole = device.read(view := target.place.on_device(device, target.extent, writes=True))
         target.within(whole)[...] = rows
         device.write(view, whole)
     else:
-        for start, row in zip(target.starts(), rows.reshape(-1, target.region[0]), strict=True):
-            peer.store(start, row)
+        peer.move_rows(target.starts(), rows, writes=True)

@@ -38,6 +38,7 @@ _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # system calls, with these numbers on x86 and Arm
 _ALL_ONES = (1 << 64) - 1
 _VECTORS = struct.Struct("<4Q")
+_MOST_VECTORS = 1024  # that Linux takes in one call
 
 _TEXT, _LONG = ctypes.c_char_p, ctypes.c_ulong
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -140,6 +141,18 @@ class Peer:
 
     def store(self, address: int, data: Bytes) -> None:
         self._move(data.ctypes.data, address, data.size, writes=True)
+
+    def move_rows(self, starts: NDArray[np.int64], rows: Bytes, writes: bool) -> None:
+        """Load or store rows of one width, which lie at these addresses in the program."""
+        move = _libc.process_vm_writev if writes else _libc.process_vm_readv
+        rows = rows.reshape(len(starts), -1)
+        for at in range(0, len(starts), _MOST_VECTORS):
+            some, part = starts[at : at + _MOST_VECTORS], rows[at : at + _MOST_VECTORS]
+            own = np.array([part.ctypes.data, part.size]).tobytes()
+            theirs = np.column_stack([some, np.full_like(some, part.shape[1])]).tobytes()
+            if move(self.pid, own, 1, theirs, len(some), 0) != part.size:
+                for start, row in zip(some.tolist(), part, strict=True):  # This tells why.
+                    self._move(row.ctypes.data, start, row.size, writes)
 
     def words(self, address: int, count: int) -> tuple[int, ...]:
         return struct.unpack(f"<{count}Q", self.read(address, 8 * count))

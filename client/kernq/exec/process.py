@@ -47,6 +47,7 @@ class Process:
     def __init__(self, peer: Peer, setup: Setup) -> None:
         self.peer, self.setup, self.messages = peer, setup, setup.messages
         self.objects: dict[int, Any] = {}  # by handle
+        self.row_copier: Any = None  # the kernel for rectangular copies, once one has needed it
         session = Session(setup.target, setup.device.id, True, lambda: None, setup.worker)
         self.session = session
         session.link.on_warning = setup.messages.note

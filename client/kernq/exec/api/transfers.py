@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 
 from kernq.exec import moves
+from kernq.exec.api import rectangles
 from kernq.exec.api.buffers import HOST_NO_ACCESS, HOST_READ_ONLY, HOST_WRITE_ONLY
 from kernq.exec.api.calls import U32, Call, Creator, Handler, Order
 from kernq.exec.api.objects import Memory, Queue
@@ -165,7 +166,7 @@ def clEnqueueReadBufferRect(
         queue,
         order,
         Command.READ_BUFFER_RECT,
-        moves.copy_rectangle(call.peer, source, target),
+        rectangles.copy(call, queue.context, source, target),
         blocking,
     )
 
@@ -192,7 +193,7 @@ def clEnqueueWriteBufferRect(
         queue,
         order,
         Command.WRITE_BUFFER_RECT,
-        moves.copy_rectangle(call.peer, source, target),
+        rectangles.copy(call, queue.context, source, target),
         blocking,
     )
 
@@ -218,10 +219,10 @@ def clEnqueueCopyBufferRect(
     shape = _rectangle(call, second_origin, region, second_row, second_slice)
     target = _of_buffer(queue, second, shape)
     if source.place.allocation is target.place.allocation:
-        starts = np.sort([*source.starts(), *target.starts()])
+        starts = np.sort(np.append(source.starts(), target.starts()))
         require((np.diff(starts) >= source.region[0]).all(), Code.MEM_COPY_OVERLAP)
     call.enqueue(
-        queue, order, Command.COPY_BUFFER_RECT, moves.copy_rectangle(call.peer, source, target)
+        queue, order, Command.COPY_BUFFER_RECT, rectangles.copy(call, queue.context, source, target)
     )
 
 

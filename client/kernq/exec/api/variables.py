@@ -12,7 +12,6 @@ from kernq.exec.api.programs import Program
 from kernq.exec.api.transfers import at_pointer
 from kernq.exec.codes import Code, Refused, require
 from kernq.exec.constants import Command
-from kernq.exec.device import Device
 from kernq.exec.memory import Kind
 from kernq.exec.moves import Place
 from kernq.exec.timeline import Event
@@ -33,16 +32,10 @@ def _access(
     kernel.arguments = [Memory(program.context, staging, 0, range(size), 0), word(offset)]
     kernel.destroy(call.process)
     row = [(checked_launch(call, kernel, (size,), (), ()), kernel.scalars())]
-    launch = Launches(call.process, row)
+    launch = Event(Launches(call.process, row))
     source, target = reversed(ends) if writes else ends
     copy = moves.copy(call.peer, source, target, size)
-    steps = [copy.action, launch] if writes else [launch, copy.action]
-
-    def run(device: Device) -> None:
-        for step in filter(None, steps):
-            step(device)
-
-    return Event(run, copy.ends_round)
+    return moves.in_turn(copy, launch) if writes else moves.in_turn(launch, copy)
 
 
 @Handler
