@@ -152,6 +152,10 @@ def test_a_bad_call_fails_alone_and_says_why(daemon):
     for cause in [
         "cannot read its memory at 0x1000",
         "cannot write its memory at",
+        "524,288 bytes at offset 0 run past the end of an allocation of 262,144",
+        "they have 8 bytes, and start 4 apart",
+        "starts at byte 40, which is no multiple of 128",
+        "1,125,899,906,842,624 bytes is larger than the device's",
         "the global size 10 is not a multiple of the work-group size 4",
         "fit in a group",
         "Argument 'n' of kernel 'add' is int, which has 4 bytes, and got 8",

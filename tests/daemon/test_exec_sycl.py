@@ -30,7 +30,9 @@ def test_a_pointer_may_lie_a_row_before_its_array(daemon, shapes, options):
 
 
 def test_reductions_constants_host_tasks_and_printing(daemon, shapes):
-    assert run(daemon, [shapes, "features"])[0] == "stream 42\nprintf 81920\nright\n"
+    out, err = run(daemon, [shapes, "features"])
+    assert out == "stream 42\nprintf 81920\nright\n"
+    assert "Print' ran as 1 work-group" not in err  # It is a single_task.
 
 
 def test_each_group_size_is_right_or_told_one_that_fits(daemon, shapes):

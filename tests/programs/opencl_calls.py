@@ -284,6 +284,10 @@ def refusals():
     for code, call in [
         ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, buffer, nowhere)),
         ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, read_only, buffer)),
+        ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, np.empty(1 << 19, np.uint8), buffer)),
+        ("OVERLAP", lambda: cl.enqueue_copy(gpu.queue, buffer, buffer, dst_offset=4, byte_count=8)),
+        ("MISALIGNED", lambda: buffer.get_sub_region(40, 8)),
+        ("INVALID_BUFFER_SIZE", lambda: cl.Buffer(gpu.context, FLAGS.READ_WRITE, 1 << 50)),
         ("INVALID_WORK_GROUP_SIZE", lambda: add(gpu.queue, (10,), (4,), buffer, np.int32(1))),
         ("INVALID_WORK_GROUP", lambda: add(gpu.queue, (1 << 16,), (1 << 16,), buffer, np.int32(1))),
         ("INVALID_ARG_SIZE", lambda: add(gpu.queue, (4,), None, buffer, np.int64(1))),

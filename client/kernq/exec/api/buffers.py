@@ -10,12 +10,13 @@ import numpy as np
 from kernq.errors import Error, Reason
 from kernq.exec.api.calls import U32, Call, Creator, Handler, Query, counters, pick, uint, word
 from kernq.exec.api.objects import Context, Memory
-from kernq.exec.codes import Code, require
+from kernq.exec.codes import Code, Refused, require
 from kernq.exec.constants import BufferCreateType, MemInfo
 from kernq.exec.device import CHUNK, SEARCHED, Device
 from kernq.exec.memory import ALIGNMENT, Allocation, Kind
 from kernq.exec.peer import Bytes
 from kernq.exec.timeline import Event
+from kernq.wire.units import counted
 
 _READ_WRITE, _WRITE_ONLY, _READ_ONLY, _USE_HOST, _ALLOC_HOST, _COPY_HOST = (
     1 << n for n in range(6)
@@ -32,7 +33,13 @@ clRetainMemObject, clReleaseMemObject = counters(Memory, "MemObject")
 def allocate(call: Call, size: int, kind: Kind, alignment: int = 0) -> Allocation:
     """If there is no room, wait for the commands that hold released memory, and try again."""
     process = call.process
-    require(0 < size <= process.setup.device.memory, Code.INVALID_BUFFER_SIZE)
+    require(size, Code.INVALID_BUFFER_SIZE)
+    if size > (most := process.setup.device.memory):
+        raise Refused(
+            Code.INVALID_BUFFER_SIZE,
+            f"An allocation of {size:,} bytes is larger than the device's {most:,}.\n"
+            "Check the size, or work on a part at a time.",
+        )
     try:
         return process.heap.allocate(call.thread, size, kind, alignment)
     except Error as error:
@@ -42,6 +49,15 @@ def allocate(call: Call, size: int, kind: Kind, alignment: int = 0) -> Allocatio
     gc.collect()  # A frame in a cycle may hold an allocation.
     process.heap.collect(call.thread, thoroughly=True)
     return process.heap.allocate(call.thread, size, kind, alignment)
+
+
+def check_within(offset: int, size: int, whole: int) -> None:
+    if offset + size > whole:
+        raise Refused(
+            Code.INVALID_VALUE,
+            f"{counted(size, 'byte')} at offset {offset:,} run past the end of an allocation of "
+            f"{whole:,}.\nCheck the size, which is in bytes.",
+        )
 
 
 def _check_flags(flags: int, allowed: int) -> None:
@@ -94,8 +110,13 @@ def clCreateSubBuffer(call: Call, parent: Memory, flags: int, type: U32, region:
     require(type == BufferCreateType.REGION and region)
     start, size = call.words(region, 2)
     require(size, Code.INVALID_BUFFER_SIZE)
-    require(start + size <= parent.size)
-    require(not start % ALIGNMENT, Code.MISALIGNED_SUB_BUFFER_OFFSET)
+    check_within(start, size, parent.size)
+    if start % ALIGNMENT:
+        raise Refused(
+            Code.MISALIGNED_SUB_BUFFER_OFFSET,
+            f"A sub-buffer starts at byte {start:,}, which is no multiple of {ALIGNMENT}.\n"
+            "Start it at a multiple, or pass the whole buffer and an offset.",
+        )
     flags, host = flags | parent.flags & _HOST_POINTER, parent.host and parent.host + start
     return call.adopt(Memory(parent, parent.allocation, flags, range(start, start + size), host))
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from kernq.exec import moves
 from kernq.exec.api import rectangles
-from kernq.exec.api.buffers import HOST_NO_ACCESS, HOST_READ_ONLY, HOST_WRITE_ONLY
+from kernq.exec.api.buffers import HOST_NO_ACCESS, HOST_READ_ONLY, HOST_WRITE_ONLY, check_within
 from kernq.exec.api.calls import U32, Call, Creator, Handler, Order
 from kernq.exec.api.objects import Memory, Queue
 from kernq.exec.codes import Code, Refused, require
@@ -27,25 +27,24 @@ def at_pointer(call: Call, address: int, size: int) -> Place:
         for end in (address, address + size - 1) if size else ():
             call.peer.read(end, 1)
         return Place(None, address)
-    if (offset := address - allocation.address) + size > allocation.size:
-        raise Refused(
-            Code.INVALID_VALUE,
-            f"{counted(size, 'byte')} at offset {offset:,} run past the end of an allocation of "
-            f"{allocation.size:,}.\nCheck the size, which is in bytes.",
-        )
+    check_within(offset := address - allocation.address, size, allocation.size)
     return Place(allocation, offset)
 
 
 def _in_buffer(queue: Queue, memory: Memory, offset: int, size: int, barred: int = 0) -> Place:
     require(memory.context is queue.context, Code.INVALID_CONTEXT)
-    require(offset + size <= memory.size)
+    check_within(offset, size, memory.size)
     require(not memory.flags & barred, Code.INVALID_OPERATION)
     return Place(memory.allocation, memory.offset + offset)
 
 
 def check_apart(source: Place, target: Place, size: int) -> None:
-    apart = source.allocation is not target.allocation or abs(source.at - target.at) >= size
-    require(apart, Code.MEM_COPY_OVERLAP)
+    if source.allocation is target.allocation and (gap := abs(source.at - target.at)) < size:
+        raise Refused(
+            Code.MEM_COPY_OVERLAP,
+            f"The source and the target overlap: they have {counted(size, 'byte')}, and start "
+            f"{gap:,} apart.\nCopy by way of another allocation.",
+        )
 
 
 @Handler
