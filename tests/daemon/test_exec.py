@@ -66,6 +66,14 @@ def test_a_walk_through_usm_agrees_with_numpy(daemon):
     assert run(daemon, python("usm_walk.py", 1, 400))[0] == "right\n"
 
 
+def test_a_checked_allocation_takes_no_file_descriptor(daemon):
+    pytest.importorskip("dpctl")
+    script = """import os, dpctl.memory
+rows = [dpctl.memory.MemoryUSMShared(8) for _ in range(60)]
+print(len(os.listdir(f"/proc/{os.getppid()}/fd")))"""
+    assert int(run(daemon, [sys.executable, "-c", script], "--checked")[0]) < 60
+
+
 def test_dpctls_own_tests_of_memory_and_launches_pass(daemon, tmp_path):
     pytest.importorskip("dpctl")
     execute = [sys.executable, "-m", "kernq", "exec", "--address", daemon.address, "--"]

@@ -22,7 +22,7 @@ from kernq._memory import Allocation as DaemonBuffer
 from kernq.errors import Error, Reason
 from kernq.exec.codes import Code, Refused
 from kernq.exec.extents import Extents
-from kernq.exec.peer import PAGE, Bytes, Peer, Thread
+from kernq.exec.peer import NO_ADDRESSES, PAGE, Bytes, Peer, Thread
 from kernq.session.session import Session
 from kernq.v1 import job_pb2
 from kernq.v1.buffer_pb2 import CreateBufferRequest
@@ -254,7 +254,7 @@ class Heap:
             if self._peer.reserve(thread, cells.start * _CELL, count * _CELL):
                 break
         else:
-            raise Refused(Code.OUT_OF_HOST_MEMORY, "The program has no addresses left to give.")
+            raise Refused(Code.OUT_OF_HOST_MEMORY, NO_ADDRESSES)
         allocation.cells, allocation.address = cells, cells.start * _CELL + _MARGIN
         region = job_pb2.Region.FromString(allocation.view(0, allocation.size)._region)
         placement = job_pb2.Placement(region=region, address=allocation.address)

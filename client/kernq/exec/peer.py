@@ -27,6 +27,10 @@ HELLO, NEW_THREAD, END_THREAD, NEXT_CALLBACKS = range(256, 260)
 ONCE, REPEAT_ALIKE, REPEAT_SAME = range(3)
 MOST_ANSWER = 24
 PAGE = mmap.PAGESIZE
+NO_ADDRESSES = (
+    "The program can map no more memory.\n"
+    "Raise ulimit -v or vm.max_map_count, or make fewer allocations."
+)
 
 _ORDER = struct.Struct("<8Q")
 _RETURN, _CALL = range(2)
@@ -34,6 +38,7 @@ _RULE = struct.Struct("<HHBBBBBB16s")
 _HANDLE_BYTES = 1 << 18
 _FIXED_NOREPLACE, _NORESERVE = 0x100000, 0x4000
 _ANONYMOUS = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS | _NORESERVE
+_FIXED_SHARED = mmap.MAP_SHARED | 0x10
 _READ_WRITE = mmap.PROT_READ | mmap.PROT_WRITE
 _PIDFD_OPEN, _PIDFD_GETFD = 434, 438  # system calls, with these numbers on x86 and Arm
 _ALL_ONES = (1 << 64) - 1
@@ -45,6 +50,8 @@ _libc = ctypes.CDLL(None, use_errno=True)
 for _function in (_libc.process_vm_readv, _libc.process_vm_writev):
     _function.argtypes = [ctypes.c_int, _TEXT, _LONG, _TEXT, _LONG, _LONG]
     _function.restype = ctypes.c_ssize_t
+_libc.mmap.argtypes = [_LONG, _LONG, ctypes.c_int, ctypes.c_int, ctypes.c_int, _LONG]
+_libc.mmap.restype = _LONG
 
 
 class Span(NamedTuple):
@@ -182,14 +189,14 @@ class Peer:
         while not (handle := next(self._handles, 0)):
             how = (mmap.PROT_READ, mmap.MAP_SHARED, self._their_memory, 0)
             if not (first := self._map(thread, 0, _HANDLE_BYTES, *how)):
-                raise Refused(Code.OUT_OF_HOST_MEMORY)
+                raise Refused(Code.OUT_OF_HOST_MEMORY, NO_ADDRESSES)
             self._handles = iter(range(first, first + _HANDLE_BYTES, 8))
         return handle
 
     def allocate(self, thread: Thread, size: int) -> int:
         """Return the address of new, private memory."""
         if not (address := self._map(thread, 0, size, _READ_WRITE, _ANONYMOUS, -1, 0)):
-            raise Refused(Code.OUT_OF_HOST_MEMORY)
+            raise Refused(Code.OUT_OF_HOST_MEMORY, NO_ADDRESSES)
         return address
 
     def reserve(self, thread: Thread, address: int, size: int) -> bool:
@@ -200,10 +207,15 @@ class Peer:
         """Put zeros, which both sides can reach, at reserved addresses."""
         offset, self._size = self._size, self._size + size + -size % PAGE
         os.ftruncate(self._memory, self._size)
-        how = (_READ_WRITE, mmap.MAP_SHARED | 0x10, self._their_memory, offset)  # MAP_FIXED
+        how = (_READ_WRITE, _FIXED_SHARED, self._their_memory, offset)
         if not self._map(thread, address, size, *how):
-            raise Refused(Code.OUT_OF_HOST_MEMORY)
-        return mmap.mmap(self._memory, size, offset=offset)
+            raise Refused(Code.OUT_OF_HOST_MEMORY, NO_ADDRESSES)
+        # Python would keep a descriptor for each map of a file, and a process has few.
+        mapped = mmap.mmap(-1, size, _ANONYMOUS)
+        own = np.frombuffer(mapped, np.uint8).ctypes.data
+        if _libc.mmap(own, size, _READ_WRITE, _FIXED_SHARED, self._memory, offset) != own:
+            raise Refused(Code.OUT_OF_HOST_MEMORY, NO_ADDRESSES)
+        return mapped
 
     def unmap(self, thread: Thread, address: int, size: int) -> None:
         thread.call(self._munmap, address, size)
