@@ -66,6 +66,14 @@ def test_a_walk_through_usm_agrees_with_numpy(daemon):
     assert run(daemon, python("usm_walk.py", 1, 400))[0] == "right\n"
 
 
+def test_a_checked_allocation_takes_no_file_descriptor(daemon):
+    pytest.importorskip("dpctl")
+    script = """import os, dpctl.memory
+rows = [dpctl.memory.MemoryUSMShared(8) for _ in range(60)]
+print(len(os.listdir(f"/proc/{os.getppid()}/fd")))"""
+    assert int(run(daemon, [sys.executable, "-c", script], "--checked")[0]) < 60
+
+
 def test_dpctls_own_tests_of_memory_and_launches_pass(daemon, tmp_path):
     pytest.importorskip("dpctl")
     execute = [sys.executable, "-m", "kernq", "exec", "--address", daemon.address, "--"]
@@ -79,6 +87,11 @@ def test_buffers_events_programs_threads_and_children(daemon, gpu):
     out, _ = run(daemon, calls("buffers", "events", "programs", "family"))
     assert out == "said 42\nright\n"
     eventually(lambda: is_empty(gpu))
+
+
+@pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])
+def test_the_faces_of_a_grid_are_copied(daemon, options):
+    assert run(daemon, calls("rectangles"), *options) == ("right\n", "")
 
 
 def test_a_released_buffer_lasts_until_its_unmap_has_run(daemon):
@@ -136,7 +149,7 @@ def test_a_program_gets_its_users_share(new_daemon, backend):
 
 def test_a_buffer_may_be_over_max_allocation(new_daemon, backend):
     daemon = new_daemon(backend, max_allocation="1MiB").start()
-    out, err = run(daemon, calls("buffers"))
+    out, err = run(daemon, calls("buffers", "rectangles"))
     assert out == "right\n"
     assert "was split over several allocations" in err
 
@@ -147,6 +160,10 @@ def test_a_bad_call_fails_alone_and_says_why(daemon):
     for cause in [
         "cannot read its memory at 0x1000",
         "cannot write its memory at",
+        "524,288 bytes at offset 0 run past the end of an allocation of 262,144",
+        "they have 8 bytes, and start 4 apart",
+        "starts at byte 40, which is no multiple of 128",
+        "1,125,899,906,842,624 bytes is larger than the device's",
         "the global size 10 is not a multiple of the work-group size 4",
         "fit in a group",
         "Argument 'n' of kernel 'add' is int, which has 4 bytes, and got 8",

@@ -79,6 +79,32 @@ def buffers():
     assert (gpu.read(whole) == expected).all()
 
 
+def rectangles():
+    """A grid's faces go to the host, to another grid, and back, as in an exchange of halos."""
+    gpu, chance = Device(), np.random.default_rng(0)
+    grids = [chance.integers(1 << 30, size=(n, 96, n), dtype=np.int32) for n in (70, 80, 75)]
+    places = [gpu.holding(grids[0]), gpu.holding(grids[1]), grids[2].copy()]
+    for shape in [(70, 96, 1), (60, 1, 70), (1, 90, 33), (69, 5, 3)]:
+        for source, target in [(0, 1), (1, 2), (2, 0), (0, 0)]:
+            starts = [
+                chance.integers(np.subtract(grids[n].shape, shape) + 1) for n in (source, target)
+            ]
+            if source == target:
+                starts[0][np.argmin(shape)], starts[1][np.argmin(shape)] = 0, 10
+            where = {"region": (4 * shape[2], shape[1], shape[0])}
+            names = {(1, 2): ("buffer", "host"), (2, 0): ("host", "buffer")}.get(
+                (source, target), ("src", "dst")
+            )
+            for name, n, (z, y, x) in zip(names, (source, target), starts, strict=True):
+                where[f"{name}_origin"] = (4 * x, y, z)
+                where[f"{name}_pitches"] = grids[n].strides[1::-1]
+            cl.enqueue_copy(gpu.queue, places[target], places[source], **where)
+            old, new = (tuple(map(slice, start, start + shape)) for start in starts)
+            grids[target][new] = grids[source][old]
+    for found, grid in zip([*map(gpu.read, places[:2]), places[2]], grids, strict=True):
+        assert (found.ravel() == grid.ravel()).all()
+
+
 def events():
     gpu = Device(cl.command_queue_properties.PROFILING_ENABLE)
     held, free = (gpu.holding(np.zeros(8, np.int32)) for _ in range(2))
@@ -151,6 +177,19 @@ def timed_behind_untimed():
         (timed := gpu.add(buffer, 1, timing)).wait()
         times = [getattr(timed.profile, name) for name in ("queued", "submit", "start", "end")]
         assert times == sorted(times)
+
+    def spin(queue):
+        return gpu.kernels["spin"](queue, (1,), None, buffer, np.int64(30_000_000))
+
+    # A gate holds them all, so that each is ready before the one ahead of it has ended.
+    gpu.add(buffer, 1, timing, wait_for=[gate := cl.UserEvent(gpu.context)])
+    before, long, after = cl.enqueue_marker(timing), spin(timing), cl.enqueue_barrier(timing)
+    cl.enqueue_barrier(gpu.queue, [after])
+    short = gpu.add(buffer, 1, timing, wait_for=[spin(gpu.queue)])
+    gate.set_status(cl.command_execution_status.COMPLETE)
+    short.wait()
+    assert before.profile.end <= long.profile.start < long.profile.end <= after.profile.start
+    assert 2 * (short.profile.end - short.profile.start) < long.profile.end - long.profile.start
 
 
 def sub_groups():
@@ -245,6 +284,10 @@ def refusals():
     for code, call in [
         ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, buffer, nowhere)),
         ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, read_only, buffer)),
+        ("INVALID_VALUE", lambda: cl.enqueue_copy(gpu.queue, np.empty(1 << 19, np.uint8), buffer)),
+        ("OVERLAP", lambda: cl.enqueue_copy(gpu.queue, buffer, buffer, dst_offset=4, byte_count=8)),
+        ("MISALIGNED", lambda: buffer.get_sub_region(40, 8)),
+        ("INVALID_BUFFER_SIZE", lambda: cl.Buffer(gpu.context, FLAGS.READ_WRITE, 1 << 50)),
         ("INVALID_WORK_GROUP_SIZE", lambda: add(gpu.queue, (10,), (4,), buffer, np.int32(1))),
         ("INVALID_WORK_GROUP", lambda: add(gpu.queue, (1 << 16,), (1 << 16,), buffer, np.int32(1))),
         ("INVALID_ARG_SIZE", lambda: add(gpu.queue, (4,), None, buffer, np.int64(1))),
