@@ -264,6 +264,13 @@ def test_a_refusal_among_launches_ahead_names_its_step_and_those_before_it_have_
     assert data.read().tolist() == [5] + [0] * WAVE
 
 
+def test_a_refusal_amid_like_launches_is_not_laid_at_the_first(gpu, program):
+    data, amounts = gpu.zeros(1, np.int32), [1, 1, 1, fake_cuda.REFUSED, 1]
+    steps = [program["add"].step(data, amount, global_size=1) for amount in amounts]
+    error = failure("MEMORY_LIMIT", gpu.run, [program["poke"].step(data, 0, global_size=1), *steps])
+    assert (error.details["step"], error.details["last_step"], data.item()) == (1, 5, 4)
+
+
 def test_windows_are_pinned_and_let_go_as_clients_come_and_leave(daemon, gpu):
     gpu.zeros(1, np.uint8)  # It keeps the worker.
     for number in range(9):

@@ -165,8 +165,8 @@ class Run:
                     weight = 0.0
                 launch = prepared.get(order[step]) or self._prepare(order[step])
         except Error as error:
-            if error.reason is not Reason.KERNEL_FAULT:  # A row is refused at its first launch.
-                position[1] = step
+            if error.reason is not Reason.KERNEL_FAULT:  # The driver took all before this row.
+                position[0], position[1] = step, max(step, position[1])
             raise
         finally:
             drain()

@@ -14,6 +14,7 @@ OVERRIDES = "CUDA_FAKE_ATTRIBUTES"  # Children inherit the variables that start 
 
 UNITS = 4
 BLOCKS_A_UNIT = 4
+REFUSED = 0x0BADF00D  # A launch that has this as an int argument finds the GPU out of memory.
 WAVE = UNITS * BLOCKS_A_UNIT
 PAGE_BYTES = 1 << 16
 TOTAL_BYTES = 16 << 30

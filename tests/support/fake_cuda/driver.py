@@ -371,6 +371,7 @@ def _launch(function, shape, shared_bytes, stream, table, cooperative):
     values = list(map(ctypes.string_at, pointers, function.sizes))
     if function.name == ptx_slice.STAMP_KERNEL:
         return stream.put(lambda: launching.stamp(*values))
+    require(fake_cuda.REFUSED.to_bytes(4, "little") not in values, "OUT_OF_MEMORY")
     blocks, threads = shape[:3], shape[3:]
     whole = launching.Slice((0, 0, 0), blocks)
     place = launching.Slice.of(values.pop()) if function.sliceable else whole

@@ -190,15 +190,13 @@ class Batch:
         for program in self.script.programs.values():
             program.forget_lost_state()
         first, last = sorted(min(n, len(order) - 1) for n in self.worker.memory.position)
-        if error.reason not in (Reason.KERNEL_FAULT, Reason.WATCHDOG):
-            first = last
         # Only the last of the launches that were queued together can have had a loop.
         suspects = order[last if error.reason is Reason.WATCHDOG else first : last + 1]
         step, bound = steps[order[last]], self.script.steps[self.order[run.first + last]]
         if isinstance(step, plan.Launch) and isinstance(bound, BoundLaunch):
             launches = [s for n in suspects if isinstance(s := steps[n], plan.Launch)]
             named = [(self.script.entries[launch.kernel].kernel, launch) for launch in launches]
-            if len({kernel.name for kernel, _ in named}) > 1:
+            if error.reason is Reason.KERNEL_FAULT and len({each.name for each, _ in named}) > 1:
                 error = explain_several(error, named)
             else:
                 kernel, why = (
