@@ -12,7 +12,14 @@ from kernq._arguments import Directed, SomeRows, as_array, is_array_like
 from kernq._memory import DeviceArray
 from kernq.errors import Error, invalid
 from kernq.session.delivery import JobArray
-from kernq.session.host import COMMON_DTYPES, HostArray, HostRows, overlap, overlaps_itself
+from kernq.session.host import (
+    COMMON_DTYPES,
+    UNWRITABLE,
+    HostArray,
+    HostRows,
+    overlap,
+    overlaps_itself,
+)
 from kernq.wire.protocol import LAYOUT_KINDS
 
 _BOTH_WRITTEN = (
@@ -83,8 +90,7 @@ class Arrays:
             writable = False
         if way and fetched and not writable:
             raise invalid(
-                f"{subject} is an output, but results cannot be written to it: it is read-only, "
-                "broadcast, or converts to NumPy only by copying.\nPass a writable NumPy array.",
+                f"{subject} is an output, but results cannot be written to it: {UNWRITABLE}",
                 argument=name,
             )
         host = HostArray(array, subject)

@@ -15,7 +15,7 @@ from kernq._records import BufferInfo
 from kernq._steps import Copy, Fill
 from kernq.errors import invalid
 from kernq.session.follower import warn_of_doubt
-from kernq.session.host import HostArray
+from kernq.session.host import UNWRITABLE, HostArray, overlaps_itself
 from kernq.session.session import Session
 from kernq.session.transfer import Span
 from kernq.v1.buffer_pb2 import CreateBufferRequest, ListBuffersRequest
@@ -262,8 +262,8 @@ class Buffer(DeviceArray):
         if out is None:
             out = np.empty(self.shape, self.dtype)
         array, writable = as_array(out, "out")
-        if not writable:
-            raise invalid("out is read-only.")
+        if not writable or overlaps_itself(array):
+            raise invalid(f"The contents cannot be written to out: {UNWRITABLE}")
         return out, self._matching(array, "out")
 
     def _matching(self, array: NDArray[Any], subject: str) -> HostArray:

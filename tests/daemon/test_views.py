@@ -80,6 +80,7 @@ def test_assignment_is_numpys(gpu, rows, values):
         lambda b: b.reshape(5),
         lambda b: b.reshape(-1, -1),
         lambda b: b.item(),
+        lambda b: b.read(np.ndarray((4, 3), "i4", bytearray(48), strides=(0, 4))),
         lambda b: b.__setitem__(0, 0.5),
         lambda b: b.__setitem__(0, np.full(3, 1 << 40)),
         lambda b: b.__setitem__(0, np.ones(3, complex) * 1j),

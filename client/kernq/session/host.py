@@ -23,6 +23,10 @@ _OVERLAP_EFFORT = 100_000
 _LONG_COPY = 1 << 18
 _first_byte = ctypes.c_char.from_buffer
 COMMON_DTYPES = frozenset(np.dtype(f"<{code}") for code in "?bBhHiIqQefdFD")
+UNWRITABLE = (
+    "it is read-only, broadcast, or converts to NumPy only by copying.\n"
+    "Pass a writable NumPy array."
+)
 
 
 def wire_dtype(dtype: np.dtype[Any], subject: str) -> np.dtype[Any]:
