@@ -60,6 +60,18 @@ def test_a_program_of_any_language_outlives_its_client_as_a_pickle(daemon, gpu, 
     np.testing.assert_array_equal(data, 2 * np.arange(32))
 
 
+@pytest.mark.parametrize("folder", ["a ö", "a%41?", "a" * 100])
+def test_a_relative_address_holds_in_another_directory(daemon, monkeypatch, folder):
+    (here := daemon.folder / folder).mkdir()
+    monkeypatch.chdir(here)
+    with kernq.connect("unix:../socket") as gpu:
+        saved = pickle.dumps(portable.compile(gpu)["saxpy"])
+    if folder == "a ö":  # The others have no absolute form that a socket can take.
+        monkeypatch.chdir("/")
+    pickle.loads(saved).run(2, X, y := np.ones(64, np.float32), global_size=64)
+    np.testing.assert_array_equal(y, 1 + 2 * X)
+
+
 def test_defines_headers_and_instances_travel_too(gpu):
     language = "cuda" if portable.language_of(gpu) == "cuda" else "sycl"
     languages.require(gpu, language)

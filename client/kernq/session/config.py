@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import os
 import re
@@ -13,10 +14,11 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from kernq.errors import Error, Reason, invalid
-from kernq.wire.protocol import SYSTEM_SOCKET, own_socket
+from kernq.wire.protocol import PEER_SUFFIX, SYSTEM_SOCKET, own_socket
 
 _VERSION = 1
 _ADDRESS = re.compile(r"unix:.+|.+:\d+")
+_SOCKET_PATH = re.compile(rb"[^%?#]{1,107}")  # what both gRPC and the system take as it is
 _NAMED_LOGINS = "logins"
 _NAME = re.compile(r"[^\W_][\w.-]{0,63}")
 
@@ -61,7 +63,7 @@ def find_target(
     named = load_login(address) if address in login_names() else None
     environment = {} if named else dict(os.environ)
     token = environment.get("KERNQ_TOKEN") if token is None else token
-    target = named or _login_for(address, has_token=token is not None)
+    target = named or _login_for(_anchored(address), has_token=token is not None)
     if not isinstance(target.address, str) or not _ADDRESS.fullmatch(target.address):
         raise invalid(
             f"The address {target.address!r} is neither HOST:PORT, unix:PATH nor a login's name.\n"
@@ -141,6 +143,15 @@ def save_login(target: Target, name: str | None = None) -> Path:
     except OSError as error:
         raise invalid(f"The login cannot be saved in {path}: {error.strerror}.") from None
     return path
+
+
+def _anchored(address: str | None) -> str | None:
+    """Make a socket's path absolute, for a reconnect or a pickle in another working directory."""
+    if isinstance(address, str) and (path := Target(address).socket) and path[0] != "/":
+        with contextlib.suppress(OSError, UnicodeError):
+            if _SOCKET_PATH.fullmatch(f"{(whole := Path(path).absolute())}{PEER_SUFFIX}".encode()):
+                return f"unix:{whole}"
+    return address
 
 
 def _login_for(address: str | None, has_token: bool) -> Target:
