@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error::kernq.errors.DoubtfulResultWarni
 
 @pytest.fixture
 def daemon(own):
-    own.reload(result_space="16GiB")
+    own.reload(result_space="16GiB", checkpoint_seconds=300)
     yield own
     own.close_clients()
     gpu = own.connect()
@@ -164,6 +164,25 @@ def test_a_crash_loses_only_changes_to_those_that_it_was_using(daemon, gpu, comm
     with pytest.warns(RuntimeWarning, match="older contents"):
         gpu.buffer("used")
     assert not used.read().any()
+
+
+def test_one_that_is_never_idle_is_saved_between_two_jobs(daemon, gpu):
+    daemon.reload(checkpoint_seconds=0.2)
+    work = Churning(gpu, seconds=0.1, items=1024, steps=1)
+    state, jobs = gpu.to_device(work.first).keep("state"), []
+    kept_at = gpu.buffers()[0].saved
+
+    def is_saved():
+        while sum(not job.done() for job in jobs) < 8:
+            jobs.append(gpu.submit(work.on(state)))
+        return gpu.buffers()[0].saved > kept_at
+
+    eventually(is_saved, 10)
+    portable.wait_for(jobs[-2], "started")
+    kill_workers(daemon)
+    with pytest.warns(RuntimeWarning, match="older contents"):
+        found = gpu.buffer("state").read()
+    assert any(np.array_equal(found, work.expected(n)) for n in range(1, len(jobs)))
 
 
 def test_detached_jobs_on_one_buffer_keep_their_order_through_everything(daemon, gpu):

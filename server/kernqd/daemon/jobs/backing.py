@@ -12,7 +12,7 @@ import structlog
 
 from kernq.errors import Error, Reason
 from kernqd.core.ordering import Use
-from kernqd.daemon.jobs.buffers import Buffer
+from kernqd.daemon.jobs.buffers import Buffer, until_ready
 from kernqd.daemon.state import DiskError, in_thread
 from kernqd.daemon.state.archive import DamagedError
 from kernqd.daemon.state.buffers import CONTENTS, BufferFiles, Label
@@ -59,7 +59,7 @@ class Backing:
         self._lock = asyncio.Lock()
         self._marking: asyncio.Task[None] | None = None
         self._filled = buffer.placed
-        self._changed_at, self.retry_at, self._save_seconds = time.monotonic(), 0.0, 0.0
+        self.changed_at, self.retry_at, self._save_seconds = time.monotonic(), 0.0, 0.0
         self.buffer: Buffer = buffer
         buffer.backing = self
         self._count_space(bool(files.data))
@@ -146,12 +146,17 @@ class Backing:
             if not files.marked_current:
                 await files.mark_current()
 
-    async def save_if_free(self) -> None:
-        """Save it unless it is being written. If the disk fails, it is tried again later."""
+    async def try_to_save(self, wait: bool) -> None:
+        """Save it, if need be after a `wait` for its writers. A failed disk is tried again later.
+
+        A job must not wait, since one of the writers may be waiting for that job.
+        """
         buffer = self.buffer
         use = Use({buffer.timeline: False})
         try:
-            if use.ready:
+            if wait:
+                await until_ready(use)
+            if use.ready and self in unsaved:
                 with buffer.held():
                     await self.save()
         except DiskError as error:
@@ -162,11 +167,10 @@ class Backing:
         finally:
             use.end()
 
-    def is_due(self, checkpoint_seconds: float) -> bool:
-        """Tell whether it has been left alone for a moment, or unsaved for too long."""
-        now, quiet = time.monotonic(), max(_QUIET_SECONDS, _QUIET_SAVES * self._save_seconds)
-        waited = now - self.buffer.touched > quiet or now - self._changed_at > checkpoint_seconds
-        return self in unsaved and waited and now > self.retry_at
+    def is_due(self, since: float, least: float = _QUIET_SECONDS) -> bool:
+        """Tell whether it is unsaved, and that moment is long enough ago to be worth a save."""
+        now, patience = time.monotonic(), max(least, _QUIET_SAVES * self._save_seconds)
+        return self in unsaved and now - since > patience and now > self.retry_at
 
     def changed_by_job(self) -> asyncio.Future[None]:
         """A detached job that has written to it is ending, and it has not been saved since."""
@@ -259,7 +263,7 @@ class Backing:
 
     def _note_change(self) -> None:
         if self.current or self.behind:
-            self._changed_at = time.monotonic()
+            self.changed_at = time.monotonic()
         self.current = self.behind = False
         if self.label:
             unsaved.add(self)

@@ -143,8 +143,9 @@ class KeptBuffers:
             patience = settings.buffer_seconds if backing.clients else _LINGER_SECONDS
             if backing in self._chores or not backing.resident:
                 continue
-            if backing.is_due(settings.checkpoint_seconds):
-                self._start(backing, backing.save_if_free())
+            overdue = backing.is_due(backing.changed_at, settings.checkpoint_seconds)
+            if overdue or backing.is_due(backing.buffer.touched):
+                self._start(backing, backing.try_to_save(wait=overdue))
             elif not backing.buffer.uses and now - backing.buffer.touched > patience:
                 self._start(backing, backing.evict())
 

@@ -50,7 +50,7 @@ class Staging:
             return
         await self._place_arrays()
         for backing in batch.endangered(batch.worker, is_repeat):
-            await backing.save_if_free()
+            await backing.try_to_save(wait=False)
         await self._run_steps()
         if batch.refusal:
             raise batch.refusal
