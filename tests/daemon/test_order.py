@@ -73,6 +73,20 @@ def test_a_job_behind_a_failed_one_hears_of_it(gpu, common):
     assert not any(first.id in note for note in spared_note)
 
 
+def test_a_job_behind_a_queue_that_failed_between_two_batches_hears_of_it(gpu, common):
+    data, flag, queue = gpu.zeros(1, np.int32), gpu.zeros(1, np.uint32), gpu.queue()
+    queue.fill(data, 1)
+    queue.read(data)
+    gate = common["endure"].submit(flag, global_size=1 << 36, local_size=64)
+    queue.copy(flag.view(np.int32), to=data)
+    behind = common["add"].submit(data, 1, global_size=1)
+    (failed,) = {job.id for job in gpu.jobs(ended=0)} - {gate.id, behind.id}
+    gpu.cancel(failed)
+    assert any(failed in note for note in behind.result().notes)
+    failure("CANCELLED", queue.wait)
+    assert data.item() == 2
+
+
 @pytest.mark.parametrize("rows", [1, 20], ids=["alone", "packed"])
 def test_a_lost_update_is_warned_of(gpu, common, rows):
     """Both jobs wait for a buffer, so that both are in flight before either writes back."""

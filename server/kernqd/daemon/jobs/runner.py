@@ -277,7 +277,8 @@ class Runner:
         while self.batches:
             if isinstance(batch := self.batches.pop(), Batch):
                 # A job that went with its client failed unseen, even if it had not begun.
-                batch.let_go(self.job.id if batch.began or self._abandoned else "")
+                begun = batch.began or batch.numbering.before or self._abandoned
+                batch.let_go(self.job.id if begun else "")
                 if batch is not staged:
                     batch.close()
         self.job.end(self._machine.error)
