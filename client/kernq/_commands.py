@@ -206,7 +206,7 @@ class Commands:
             follower.extend(sent, message)
         else:
             assert batch is not None
-            request.label = self._label
+            request.label, request.queue = self._label, True
             if self._time_limit is not None:
                 request.time_limit, request.spent = self._time_limit, self._spent
             follower = self.follower = JobFollower(link, id, sent)

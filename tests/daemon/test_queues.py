@@ -339,6 +339,29 @@ def test_a_lost_buffer_fails_its_own_command_and_those_before_it_run(gpu, common
     assert data.read().tolist() == [before] * 4
 
 
+@pytest.mark.parametrize("ending", ["wait", "read"])
+@pytest.mark.parametrize("wrong", ["size", "alignment", "freed"])
+def test_the_commands_before_a_refused_one_run_in_a_short_queue_too(daemon, gpu, wrong, ending):
+    source = "KERNEL bump(GLOBAL int4 *data, int by) { data[0].x += by; }"
+    bump, queue = portable.compile(gpu, source)["bump"], gpu.queue()
+    element = np.dtype([(name, "i4") for name in "xyzw"])
+    data, spare = gpu.zeros(1, element), gpu.zeros(8, np.int32).keep("spare")
+    queue.launch(bump, data, 0, global_size=1)
+    queue.wait()
+    bad = spare[wrong == "alignment" :][:4].view(element)
+    if wrong == "freed":
+        daemon.connect(gpu.address).buffer("spare").free()
+    with gpu._session.sender.lock:  # They go as one batch.
+        queue.write(data, np.ones(1, element))
+        queue.launch(bump, data, 2, global_size=1)
+        queue.launch(bump, bad, 4, global_size=2**62 + 1 if wrong == "size" else 1)
+        queue.launch(bump, data, 8, global_size=1)
+        with pytest.raises(kernq.Error, match="In command 2 of the queue"):
+            queue.wait() if ending == "wait" else queue.read(data)
+    assert data.item() == (3, 1, 1, 1)
+    spare.free()
+
+
 def test_threads_may_share_a_queue(gpu, common):
     data, queue = gpu.zeros((4, 1), np.int32), gpu.queue()
 

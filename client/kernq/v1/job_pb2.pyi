@@ -40,6 +40,7 @@ class JobRequest(google.protobuf.message.Message):
     MORE_FIELD_NUMBER: builtins.int
     HEARD_FIELD_NUMBER: builtins.int
     SPENT_FIELD_NUMBER: builtins.int
+    QUEUE_FIELD_NUMBER: builtins.int
     CHUNKED_FIELD_NUMBER: builtins.int
     LABEL_FIELD_NUMBER: builtins.int
     ON_CREDIT_FIELD_NUMBER: builtins.int
@@ -77,6 +78,8 @@ class JobRequest(google.protobuf.message.Message):
     """The job's events up to this one have arrived, so that the daemon can forget them."""
     spent: builtins.float
     """The part of `time_limit` that the queue has used in earlier jobs."""
+    queue: builtins.bool
+    """It is a queue even if this is its only batch: the steps before a refused one still run."""
     chunked: builtins.bool
     """Each inline array of more than 128 KiB is left empty in `data` and in the results' `arrays`.
     Its bytes come just ahead, in the order of the arrays, in messages that start with `data`.
@@ -121,12 +124,13 @@ class JobRequest(google.protobuf.message.Message):
         more: builtins.bool = ...,
         heard: builtins.int = ...,
         spent: builtins.float = ...,
+        queue: builtins.bool = ...,
         chunked: builtins.bool = ...,
         label: builtins.str = ...,
         on_credit: builtins.bool = ...,
     ) -> None: ...
     def HasField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "time_limit", b"time_limit"]) -> builtins.bool: ...
-    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "batch", b"batch", "chunked", b"chunked", "data", b"data", "detach", b"detach", "dry_run", b"dry_run", "heard", b"heard", "id", b"id", "label", b"label", "more", b"more", "on_credit", b"on_credit", "order", b"order", "quiet", b"quiet", "scalars", b"scalars", "script", b"script", "spent", b"spent", "steps", b"steps", "time_limit", b"time_limit", "window", b"window"]) -> None: ...
+    def ClearField(self, field_name: typing.Literal["_time_limit", b"_time_limit", "arrays", b"arrays", "batch", b"batch", "chunked", b"chunked", "data", b"data", "detach", b"detach", "dry_run", b"dry_run", "heard", b"heard", "id", b"id", "label", b"label", "more", b"more", "on_credit", b"on_credit", "order", b"order", "queue", b"queue", "quiet", b"quiet", "scalars", b"scalars", "script", b"script", "spent", b"spent", "steps", b"steps", "time_limit", b"time_limit", "window", b"window"]) -> None: ...
     def WhichOneof(self, oneof_group: typing.Literal["_time_limit", b"_time_limit"]) -> typing.Literal["time_limit"] | None: ...
 
 Global___JobRequest: typing_extensions.TypeAlias = JobRequest

@@ -63,6 +63,7 @@ class Batch:
         window: Window | None,
         numbering: Numbering,
         use: Use | None = None,
+        refusal: Error | None = None,
     ) -> None:
         """A job that an earlier daemon left comes with its place, as a `use`."""
         self.prepared, self.script = prepared, prepared.script
@@ -79,7 +80,7 @@ class Batch:
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled
         self.tiles: list[Buffer] = []
         self.results: dict[int, bytes] = {}
-        self.refusal: Error | None = None
+        self.refusal = refusal
         """Why it fails once its steps have run, if it has been cut short."""
         self.state = 0
         """The handle of a saved run, from which its next run goes on."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections import deque
 
 from msgspec.structs import replace
@@ -26,7 +27,7 @@ async def admit(
         return client.buffer(id).layout
 
     request, key = decode.request(message), message.script
-    is_queue = message.batch or not request.last
+    is_queue, refusal = message.queue or message.batch or not request.last, None
     numbering = Numbering(steps_before, None if is_queue else len(request.order))
     if (prepared := client.scripts.find(key)) and prepared.script.is_current(client):
         if prepared.script.size and prepared.script.needs_claim:
@@ -35,12 +36,20 @@ async def admit(
         prepared = Prepared(CheckedScript(await decode.script(message, layout_of), client))
         try:
             await prepared.script.check()
-        except StepError as refusal:
-            error = Error(refusal.reason, refusal.message, **refusal.details)
-            if refusal.index in request.order:
-                error = numbering.name(error, request.order.index(refusal.index))
-            raise error from None
-        if key and prepared.script.is_held_by(client):
+        except StepError as wrong:
+            refusal = Error(wrong.reason, wrong.message, **wrong.details)
+            if wrong.index in request.order:
+                refusal = numbering.name(refusal, request.order.index(wrong.index))
+            if not (is_queue and key):
+                raise refusal from None
+            # The commands before it still run.
+            message = decode.before_steps(message, range(wrong.index, sys.maxsize))
+            if not (order := message.order[:]):
+                raise refusal from None
+            prepared = await _checked(message, client)
+            size = sum(map(prepared.script.scalar_bytes.__getitem__, order))
+            request = replace(request, order=order, scalars=request.scalars[:size])
+        if key and not refusal and prepared.script.is_held_by(client):
             client.scripts.add(key, prepared)
     if chunks and request.chunked:
         data = [
@@ -51,7 +60,7 @@ async def admit(
     prepared.script.check_fit(request)
     window = client.window(request.window) if request.window else None
     try:
-        return Batch(prepared, request, window, numbering)
+        return Batch(prepared, request, window, numbering, refusal=refusal)
     except Error as error:
         if not is_queue or not request.order:
             raise
@@ -64,8 +73,13 @@ async def admit(
     if order == request.order:
         whole = Error(cause.reason, f"{cause.message}\nNone of those ran.", **cause.details)
         raise numbering.name(whole, 0, len(order) - 1)
-    script = CheckedScript(await decode.script(before, layout_of), client)
+    request, refusal = replace(request, order=order), numbering.name(cause, len(order))
+    return Batch(await _checked(before, client), request, window, numbering, refusal=refusal)
+
+
+async def _checked(message: job_pb2.JobRequest, client: Client) -> Prepared:
+    script = CheckedScript(
+        await decode.script(message, lambda id: client.buffer(id).layout), client
+    )
     await script.check()
-    batch = Batch(Prepared(script), replace(request, order=order), window, numbering)
-    batch.refusal = numbering.name(cause, len(order))
-    return batch
+    return Prepared(script)

@@ -92,7 +92,7 @@ def request(message: job_pb2.JobRequest) -> Request:
     if time_limit is not None and (math.isnan(time_limit) or time_limit <= 0):
         raise invalid(f"time_limit is {time_limit}. It must be above zero.")
     limits.STEPS.check(max(len(message.steps), len(message.order)))
-    if message.more and not message.script:
+    if (message.more or message.queue) and not message.script:
         raise malformed("a queue's batches need scripts")
     if not message.steps and not message.arrays:
         order, data = message.order[:], message.data[:]
@@ -149,9 +149,16 @@ async def before_first_use(
         await reader.step(step)
         if any(id in lost for id in reader.buffers):
             spoilt.add(index)
+    return before_steps(message, spoilt)
+
+
+def before_steps(message: job_pb2.JobRequest, spoilt: Container[int]) -> job_pb2.JobRequest:
+    """Cut a valid batch short of its first command that is one of these steps of its script."""
+    script = job_pb2.Script.FromString(message.script)
     order = list(itertools.takewhile(lambda index: index not in spoilt, message.order))
-    for index in spoilt if order else ():
-        script.steps[index].CopyFrom(script.steps[order[0]])  # The others keep their numbers.
+    for index, step in enumerate(script.steps if order else ()):
+        if index in spoilt:
+            step.CopyFrom(script.steps[order[0]])  # The others keep their numbers.
     return job_pb2.JobRequest(script=script.SerializeToString(), order=order)
 
 
