@@ -63,6 +63,7 @@ class Batch:
         window: Window | None,
         numbering: Numbering,
         use: Use | None = None,
+        refusal: Error | None = None,
     ) -> None:
         """A job that an earlier daemon left comes with its place, as a `use`."""
         self.prepared, self.script = prepared, prepared.script
@@ -79,7 +80,7 @@ class Batch:
         self.arrays: dict[int, Buffer] = {}  # those that are neither inline nor tiled
         self.tiles: list[Buffer] = []
         self.results: dict[int, bytes] = {}
-        self.refusal: Error | None = None
+        self.refusal = refusal
         """Why it fails once its steps have run, if it has been cut short."""
         self.state = 0
         """The handle of a saved run, from which its next run goes on."""
@@ -190,15 +191,13 @@ class Batch:
         for program in self.script.programs.values():
             program.forget_lost_state()
         first, last = sorted(min(n, len(order) - 1) for n in self.worker.memory.position)
-        if error.reason not in (Reason.KERNEL_FAULT, Reason.WATCHDOG):
-            first = last
         # Only the last of the launches that were queued together can have had a loop.
         suspects = order[last if error.reason is Reason.WATCHDOG else first : last + 1]
         step, bound = steps[order[last]], self.script.steps[self.order[run.first + last]]
         if isinstance(step, plan.Launch) and isinstance(bound, BoundLaunch):
             launches = [s for n in suspects if isinstance(s := steps[n], plan.Launch)]
             named = [(self.script.entries[launch.kernel].kernel, launch) for launch in launches]
-            if len({kernel.name for kernel, _ in named}) > 1:
+            if error.reason is Reason.KERNEL_FAULT and len({each.name for each, _ in named}) > 1:
                 error = explain_several(error, named)
             else:
                 kernel, why = (
