@@ -205,9 +205,9 @@ def test_inputs_may_change_once_submit_returns(gpu, common):
     )
     free = common["copy"].submit(source, out, global_size=count)
     source[:] = 2
+    assert "same buffers" in portable.wait_for(waiting, "waiting").text
     blocker.cancel()
     waiting.result(), viewing.result(), free.result()
-    assert "waiting" in [event.kind for event in waiting.events()]
     assert (gate.read() == 1).all()
     assert (out == 1).all()
 
