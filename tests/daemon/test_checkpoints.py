@@ -272,11 +272,11 @@ def test_a_job_that_crashes_is_tried_once_more(daemon, gpu, common):
 
 
 def test_work_that_was_lost_does_not_count_against_the_limit(daemon, gpu):
-    job = portable.long_job(gpu, detach=True, time_limit=1)
+    job = portable.long_job(gpu, detach=True, time_limit=3)
     eventually(lambda: gpu.jobs(ended=0)[0].device_seconds > 0.5)
     kill_workers(daemon)
     failure("TIME_LIMIT", job.result)
-    assert gpu.jobs(ended=1)[0].device_seconds >= 1.5
+    assert gpu.jobs(ended=1)[0].device_seconds >= 3.5
 
 
 def test_a_job_that_keeps_being_cut_off_is_given_up(daemon, gpu):
