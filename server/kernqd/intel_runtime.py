@@ -15,6 +15,16 @@ _CPU_DRIVER = "libintelocl.so"
 # The wheel's OpenCL loader cannot find these, unless Level Zero's adapter has loaded them.
 _LOADERS_NEEDS = ("libintlc.so.5", "libsvml.so", "libirng.so", "libimf.so")
 
+_FAULTY_OPTIMISATIONS = (
+    # It makes two loops of one that tests an unchanging condition. Where that differs between
+    # work-items, the vectoriser can then lose the values that the loop carries. A loop that can
+    # pause has a second way out, which makes that far likelier.
+    "-unswitch-threshold",
+    # It computes a value again after a barrier, instead of keeping it. In a kernel with many
+    # barriers it uses freed memory, so the same build may work, crash, or give wrong code.
+    "-sycl-barrier-copy-instruction-threshold",
+)
+
 _TBB_WITH_LEAVE_POLICY = 12200
 _TBB_CREATE_CONTROL = "_ZN3tbb6detail2r16createERNS0_2d114global_controlE"
 # A tbb::global_control(leave_policy, fast), which holds for as long as it exists.
@@ -56,15 +66,11 @@ def register_cpu_driver() -> None:
         os.environ["OCL_ICD_FILENAMES"] = ":".join(dict.fromkeys(filter(None, drivers)))
 
 
-def keep_loops_from_unswitching() -> None:
-    """Stop the CPU's driver from making two loops of one that tests an unchanging condition.
-
-    Where that condition differs between work-items, its vectoriser can then lose the values that
-    the loop carries. A loop that can pause has a second way out, which makes that far likelier.
-    """
-    options = os.environ.get(name := "CL_CONFIG_LLVM_OPTIONS", "")
-    if "-unswitch-threshold" not in options:
-        os.environ[name] = f"{options} -unswitch-threshold=0".strip()
+def avoid_faulty_optimisations() -> None:
+    """Turn off those of the CPU's driver, before its first use. The admin's own values stand."""
+    given = os.environ.get(name := "CL_CONFIG_LLVM_OPTIONS", "")
+    ours = [f"{option}=0" for option in _FAULTY_OPTIMISATIONS if option not in given]
+    os.environ[name] = " ".join([given, *ours]).strip()
 
 
 def keep_threads_from_spinning() -> None:

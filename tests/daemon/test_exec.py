@@ -16,7 +16,7 @@ from kernq.session.config import find_target
 from kernq.session.session import Session
 from kernqd import toolchains
 from tests.support import prebuilt, programs, suites
-from tests.support.daemon import eventually
+from tests.support.daemon import environment, eventually
 from tests.support.programs import python, run
 
 pytest.importorskip("pyopencl")
@@ -51,6 +51,16 @@ def test_pyopencl_has_arrays_reductions_scans_and_random_numbers(daemon, new_dae
     if prebuilt.prebuilding():
         daemon = new_daemon(env={"PREBUILD": "H100"}).start()
     assert run(daemon, python("arrays.py"))[0] == "right on kernq\n"
+
+
+def test_many_barriers_do_not_lead_the_cpus_driver_into_freed_memory(new_daemon, tmp_path):
+    """glibc's M_PERTURB fills what is freed, which turns an occasional crash into a sure one."""
+    (tmp_path / "sitecustomize.py").write_text("import ctypes; ctypes.CDLL(None).mallopt(-6, 165)")
+    pytest.importorskip("dpctl")
+    variables = {"PYTHONPATH": f"{tmp_path}:{environment()['PYTHONPATH']}"}
+    daemon = new_daemon("sycl", env=variables).start()
+    assert run(daemon, python("segments.py"))[0] == "right\n"
+    assert {event["result"] for event in daemon.events("compiled")} == {"ok"}
 
 
 def test_numba_dpex_and_dpnp_run_unchanged(daemon):

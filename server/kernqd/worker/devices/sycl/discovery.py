@@ -29,7 +29,7 @@ def runtime() -> Any:
     try:
         intel_runtime.register_cpu_driver()
         intel_runtime.keep_threads_from_spinning()
-        intel_runtime.keep_loops_from_unswitching()
+        intel_runtime.avoid_faulty_optimisations()
         importlib.import_module("dpctl.memory")
         importlib.import_module("dpctl.program")
     except (ImportError, OSError) as error:
