@@ -24,9 +24,7 @@ LANGUAGES = {
     **dict.fromkeys((".cpp", ".cc", ".cxx", ".sycl"), "sycl"),
 }
 
-_INCLUDE = re.compile(
-    r'^(\ufeff?[ \t]*#[ \t]*include[ \t]*)("[^"\r\n]+"|<[^>\r\n]+>)', re.MULTILINE
-)
+INCLUDE = re.compile(r'^(\ufeff?[ \t]*#[ \t]*include[ \t]*)("[^"\r\n]+"|<[^>\r\n]+>)', re.MULTILINE)
 _PREPROCESSED = ("opencl", "cuda", "sycl")
 
 
@@ -127,7 +125,7 @@ class Includes:
                 return match[0]
             return f'{match[1]}"{self._name(found)}"'
 
-        return _INCLUDE.sub(rewrite, text)
+        return INCLUDE.sub(rewrite, text)
 
     def _name(self, path: Path) -> str:
         if path not in self._names:

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from google.protobuf.message import DecodeError
 
-from kernq._sources import Includes
+from kernq._sources import INCLUDE, Includes
 from kernq.exec.codes import Code, Refused
 from kernq.v1.program_pb2 import CompileRequest
 
@@ -23,7 +23,6 @@ _IGNORED = re.compile(r"-g|-cl-(strict-aliasing|no-subgroup-ifp)|-O[0-3s]")
 # In options, a character constant keeps its quotes. Text in double quotes is passed over.
 _CHARACTER = re.compile(r""""(?:\\.|[^"\\])*"|(?<==)('\\?.')""")
 _DEFINE = re.compile(r"^[ \t]*#[ \t]*define[ \t]+(\w+)(.*)", re.MULTILINE)
-_INCLUDE = re.compile(r'^\ufeff?[ \t]*#[ \t]*include[ \t]*["<]([^">\n]+)', re.MULTILINE)
 _GUARD = re.compile(r"#\s*pragma\s+once|#\s*if\w*[^\n]*?(\w+)\W*#\s*define\s+\1[ \t1]*\r?\n")
 _DECORATE, _SPEC_ID, _FUNCTION = 71, 1, 54
 _TRUE, _FALSE, _CONSTANT = 48, 49, 50
@@ -66,8 +65,8 @@ def linked(units: Sequence[Unit]) -> Unit:
     if any(unit.language == "spirv" for unit in units):
         raise Refused(Code.LINK_PROGRAM_FAILURE, "Source cannot be linked with SPIR-V.")
     whole = Unit(language="opencl", options=units[0].options)
-    _check_guarded_headers(units)
     included = [_included(unit) for unit in units]
+    _check_guarded_headers(units, included)
     for index, unit in enumerate(units):
         clash = any(whole.headers.get(name, text) != text for name, text in unit.headers.items())
         if clash or unit.options != whole.options:
@@ -91,7 +90,8 @@ def _included(unit: Unit) -> set[str]:
     """Name the headers that a source includes, directly or through others."""
     found, texts = set[str](), [unit.text]
     while texts:
-        new = set(_INCLUDE.findall(texts.pop())).intersection(unit.headers) - found
+        named = {quoted[1:-1] for _, quoted in INCLUDE.findall(texts.pop())}
+        new = named.intersection(unit.headers) - found
         found |= new
         texts += [unit.headers[name] for name in new]
     return found
@@ -101,13 +101,13 @@ def _macros(unit: Unit, headers: set[str]) -> set[str]:
     return {macro for name in headers for macro, _ in _DEFINE.findall(unit.headers[name])}
 
 
-def _check_guarded_headers(units: Sequence[Unit]) -> None:
+def _check_guarded_headers(units: Sequence[Unit], included: Sequence[set[str]]) -> None:
     """A header with a guard is read only for the first source, so it must mean the same to all."""
     first: dict[str, dict[str, str]] = {}
-    for unit in units:
-        head = unit.text[: max((each.start() for each in _INCLUDE.finditer(unit.text)), default=0)]
+    for unit, headers in zip(units, included, strict=True):
+        head = unit.text[: max((each.start() for each in INCLUDE.finditer(unit.text)), default=0)]
         own = dict(unit.defines) | {name: rest.strip() for name, rest in _DEFINE.findall(head)}
-        for name in sorted(_included(unit)):
+        for name in sorted(headers):
             text = unit.headers[name]
             differing = {macro for macro, _ in first.setdefault(name, own).items() ^ own.items()}
             if _GUARD.search(text) and (used := differing & _expanded_in(text)):
