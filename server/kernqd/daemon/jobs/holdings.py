@@ -6,6 +6,7 @@ from collections.abc import Collection, Sequence
 from time import monotonic
 
 from kernq.errors import Error, Reason
+from kernqd.core.planning.request import Layout
 from kernqd.daemon.jobs.buffers import Buffer
 from kernqd.daemon.jobs.programs import Program
 from kernqd.daemon.jobs.transfers import Transfers
@@ -40,6 +41,9 @@ class Holdings:
                 "There is no such buffer. It has been freed, or belongs to another client.",
             )
         return self.buffers[id]
+
+    def layout_of(self, id: str) -> Layout:
+        return self.buffer(id).layout
 
     def adopt(self, id: str, buffer: Buffer) -> None:
         """Take a kept buffer. New buffers go to its device, if it is the first."""

@@ -10,7 +10,6 @@ from msgspec.structs import replace
 from kernq.errors import Error
 from kernq.v1 import job_pb2
 from kernq.wire.chunks import take_array
-from kernqd.core.planning.request import Layout
 from kernqd.daemon.jobs.batch import Batch, Numbering
 from kernqd.daemon.jobs.clients import Client
 from kernqd.daemon.jobs.script import CheckedScript, StepError
@@ -22,10 +21,6 @@ async def admit(
     message: job_pb2.JobRequest, chunks: deque[memoryview], client: Client, steps_before: int
 ) -> Batch:
     """`chunks` have come just ahead of the request."""
-
-    def layout_of(id: str) -> Layout:
-        return client.buffer(id).layout
-
     request, key = decode.request(message), message.script
     is_queue, refusal = message.queue or message.batch or not request.last, None
     numbering = Numbering(steps_before, None if is_queue else len(request.order))
@@ -33,7 +28,7 @@ async def admit(
         if prepared.script.size and prepared.script.needs_claim:
             prepared.script.check_room()
     else:
-        prepared = Prepared(CheckedScript(await decode.script(message, layout_of), client))
+        prepared = Prepared(CheckedScript(await decode.script(message, client.layout_of), client))
         try:
             await prepared.script.check()
         except StepError as wrong:
@@ -67,7 +62,7 @@ async def admit(
         cause = error
     # The commands before the one that names a lost buffer still run.
     lost = {id for id, buffer in client.buffers.items() if buffer.is_lost}
-    before = await decode.before_first_use(message, lost, layout_of)
+    before = await decode.before_first_use(message, lost, client.layout_of)
     if not (order := before.order[:]):
         raise numbering.name(cause, 0)
     if order == request.order:
@@ -78,8 +73,6 @@ async def admit(
 
 
 async def _checked(message: job_pb2.JobRequest, client: Client) -> Prepared:
-    script = CheckedScript(
-        await decode.script(message, lambda id: client.buffer(id).layout), client
-    )
+    script = CheckedScript(await decode.script(message, client.layout_of), client)
     await script.check()
     return Prepared(script)
