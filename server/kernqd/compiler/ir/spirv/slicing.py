@@ -158,8 +158,11 @@ class _Slicer:
         return bool(self._module.decorations(conversion, Decoration.SATURATED_CONVERSION))
 
     def _ids_in(self, function: Function) -> dict[int, tuple[BuiltIn, int]]:
-        """Find the values that are plainly one lane of a shifted built-in."""
-        module, ids, triples = self._module, {}, {}
+        """Find the values that are plainly one lane of a shifted built-in.
+
+        One whose range the kernel assumes is left out, since the driver needs that range.
+        """
+        module, ids, triples, assumed = self._module, {}, {}, set()
         for instruction in function.body:
             op, operands, type_id, result = instruction
             if (place := self._reads.loaded_by(instruction)) and place.built_in in _SHIFTED:
@@ -173,7 +176,9 @@ class _Slicer:
                 condition = module.definitions.get(operands[0])
                 if condition and condition.op == Op.CONSTANT_TRUE:
                     ids[result] = ids[operands[1]]
-        return ids
+            elif op == Op.ASSUME_TRUE:
+                assumed.update(module.references(module.definitions[operands[0]]))
+        return {value: lane for value, lane in ids.items() if value not in assumed}
 
     def _read(self, code: Code, box: int, place: Place, load: Instruction) -> Instruction:
         """Return what takes the place of a load, having added to `code` all that leads up to it."""
