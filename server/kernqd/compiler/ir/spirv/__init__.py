@@ -17,6 +17,7 @@ from kernqd.compiler.ir.spirv import (
     plain,
     signature,
     slicing,
+    tile_loops,
     virtual,
 )
 from kernqd.compiler.ir.spirv.binary import read, read_several, write
@@ -47,6 +48,7 @@ def demands_of(code: bytes) -> Demands:
 
 def for_the_cpu_driver(code: bytes) -> bytes:
     module = local_bases.with_hidden_local_bases(calls.with_safe_calls(read(code)))
+    module = tile_loops.with_tile_addresses_in_place(module)
     return write(fusing.with_intrinsic_mads(module))
 
 

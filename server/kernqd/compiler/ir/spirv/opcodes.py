@@ -443,6 +443,7 @@ class GroupOperation(IntEnum):
 
 
 class Linkage(IntEnum):
+    EXPORT = 0
     IMPORT = 1
 
 

@@ -51,6 +51,16 @@ class Writer(Code):
     def pointer_type(self, pointee: int, storage: int = Storage.CROSS_WORKGROUP) -> int:
         return self.builder.type(Op.TYPE_POINTER, storage, pointee)
 
+    def recast(self, value: int, present: int, wanted: int) -> int:
+        return value if present == wanted else self.value(Op.BITCAST, wanted, value)
+
+    def move(self, pointer: int, type_id: int, storage: int, offset: int) -> int:
+        """Add a number of bytes to a pointer."""
+        as_bytes = self.pointer_type(self.byte, storage)
+        origin = self.recast(pointer, type_id, as_bytes)
+        moved = self.value(Op.PTR_ACCESS_CHAIN, as_bytes, origin, offset)
+        return self.recast(moved, as_bytes, type_id)
+
     def field(self, block: int, offset: int, bits: int = 64) -> int:
         """Point to an integer at a constant offset from a pointer to global bytes."""
         at = self.value(

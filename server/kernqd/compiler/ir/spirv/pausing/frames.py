@@ -109,10 +109,7 @@ class Frames:
         if declared.op == Op.TYPE_POINTER:
             if not (origin := start or self._root(value, obtain)):
                 return code.pointer_to(content, declared.result)
-            as_bytes = code.pointer_type(code.byte, declared.operands[0])
-            origin = self._recast(origin, declared.result, as_bytes)
-            moved = code.value(Op.PTR_ACCESS_CHAIN, as_bytes, origin, content)
-            return self._recast(moved, as_bytes, declared.result)
+            return code.move(origin, declared.result, declared.operands[0], content)
         if declared.op == Op.TYPE_BOOL:
             return code.truth(Op.I_NOT_EQUAL, content, code.builder.null(cell.type))
         if not cell.is_shared:
@@ -125,7 +122,7 @@ class Frames:
             if keeps_sign:  # without which a vectoriser cannot tell that indices are consecutive
                 code.builder.add(Op.DECORATE, counter, Decoration.NO_SIGNED_WRAP)
             return counter
-        return self._recast(content, bits, declared.result)
+        return code.recast(content, bits, declared.result)
 
     def _root(self, pointer: int, read: Callable[[int], int]) -> int:
         """Give a pointer's present root, as the pointer's own type. 0 if it has none."""
@@ -137,19 +134,16 @@ class Frames:
         for root in roots:
             own = body.type_of(root)
             recast = code.pointer_type(pointee, own.operands[0])
-            candidate = self._recast(self.fixed(root), own.result, recast)
+            candidate = code.recast(self.fixed(root), own.result, recast)
             for step in (Storage.GENERIC, storage) if own.operands[0] != storage else ():
                 if recast != (wanted := code.pointer_type(pointee, step)):
                     is_widening = step == Storage.GENERIC
                     op = Op.PTR_CAST_TO_GENERIC if is_widening else Op.GENERIC_CAST_TO_PTR
                     candidate, recast = code.value(op, wanted, candidate), wanted
-            candidate = self._recast(candidate, recast, declared.result)
+            candidate = code.recast(candidate, recast, declared.result)
             if chosen:
                 tag = read(self._state.tags[self._values.base(pointer)])
                 is_it = code.truth(Op.I_EQUAL, tag, code.builder.integer(32, root))
                 candidate = code.value(Op.SELECT, declared.result, is_it, candidate, chosen)
             chosen = candidate
         return chosen
-
-    def _recast(self, value: int, present: int, wanted: int) -> int:
-        return value if present == wanted else self._code.value(Op.BITCAST, wanted, value)

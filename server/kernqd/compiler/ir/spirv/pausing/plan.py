@@ -62,7 +62,7 @@ class Plan:
             label: scope for label, each in body if (scope := calls.scope(each)) is not None
         }
         together = {label for label, scope in self._scopes.items() if scope == Scope.WORKGROUP}
-        self._barriers, self._doubtful = together, together & self.likely.divided
+        self.barriers, self._doubtful = together, together & self.likely.divided
         waiting = list(filter(self._polls, long))
         self._polling = {each for loop in waiting for each in body.loops_around(loop.head)}
         # One work-item may be waiting for what another does later, so it must not be waited for.
@@ -112,7 +112,7 @@ class Plan:
         is_collective = not loop.blocks.isdisjoint(self._scopes)
         barriers = [
             label
-            for label in sorted(loop.blocks & self._barriers - self._doubtful)
+            for label in sorted(loop.blocks & self.barriers - self._doubtful)
             if body.dominators.dominates(label, loop.latches[0])
         ]
         if all(map(self._is_uniform, [loop] if is_collective else self._within(loop))):
@@ -131,7 +131,7 @@ class Plan:
     def _is_lockstep(self, nest: Loop) -> bool:
         """Tell whether all work-items that are still in a nest will have used the same fuel."""
         loops = self._within(nest)
-        if nest in self._polling or not nest.blocks.isdisjoint(self._barriers):
+        if nest in self._polling or not nest.blocks.isdisjoint(self.barriers):
             return False
         inner = {loop.head for loop in loops[1:]}
         return not any(
@@ -155,7 +155,7 @@ class Plan:
             if (label := pending.pop()) in passed or label in ends:
                 continue
             is_whole = label in self._uniform and label not in heads and not self.nest_of(label)
-            is_barrier = label in self._barriers and label not in self._doubtful
+            is_barrier = label in self.barriers and label not in self._doubtful
             if is_barrier or (is_whole and label in leading_on and label not in self._doubtful):
                 self._meet(label, Party.GROUP)
                 ends.add(label)

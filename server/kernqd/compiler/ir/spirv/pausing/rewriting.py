@@ -99,6 +99,8 @@ class Rewriter:
         for copy in (self._original, *self._twins.values(), *self._unchecked.values()):
             for label in copy.blocks:
                 self._write_block(copy, label)
+        for loop, run in self._runs.items():
+            self._write_gate(loop, run)
         code.body[opening:opening] = self._frames.prologue.body
 
         header, room = body.function.header, self._scheduler.room
@@ -196,11 +198,16 @@ class Rewriter:
     def _enter(self, copy: _Copy, loop: Loop, route: int | None = None) -> None:
         if loop in copy.routes:
             copy.routes[loop].set(route or self._small(0))
-        if loop in self._runs:
-            self._runs[loop].begin(
-                self._scheduler.fuel[None], self._or_fixed(self._reader(copy, set()))
-            )
-        self._code.do(Op.BRANCH, copy(loop.head))
+        self._code.do(Op.BRANCH, self._runs[loop].gate if loop in self._runs else copy(loop.head))
+
+    def _write_gate(self, loop: Loop, run: Run) -> None:
+        """On a CPU, each turn up to a barrier asks from which barrier it came. This leaves two."""
+        self._code.label(run.gate)
+        run.clear_sign(self._variables[run.count.counter])
+        run.begin(self._scheduler.fuel[None], self._or_fixed(self._reader(self._original, set())))
+        if not loop.blocks.isdisjoint(self._plan.barriers):
+            self._scheduler.barrier()
+        self._code.do(Op.BRANCH, loop.head)
 
     def _write_block(self, copy: _Copy, label: int) -> None:
         body, code = self._body, self._code

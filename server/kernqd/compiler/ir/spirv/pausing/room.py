@@ -192,8 +192,8 @@ class Room:
         return code.value(Op.BITCAST, code.pointer_type(code.builder.integer_type(32)), at)
 
     def _as_bytes(self, pointer: int, type_id: int, storage: Storage) -> int:
-        wanted = self._code.pointer_type(self._code.byte, storage)
-        return pointer if wanted == type_id else self._code.value(Op.BITCAST, wanted, pointer)
+        code = self._code
+        return code.recast(pointer, type_id, code.pointer_type(code.byte, storage))
 
 
 def _claim(code: Writer, room: int, slots: int, key: int) -> None:

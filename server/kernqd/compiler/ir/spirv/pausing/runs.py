@@ -26,7 +26,17 @@ class Run:
         self.stop, self.count, self._code = stop, count, code
         self._type = body.definitions[count.counter].type
         self._bits = body.type_of(count.counter).operands[0]
+        self._first = body.module.integer(count.start)
         self.end = Variable(code, self._type)
+        self.gate = code.builder.new_id()
+        """The block in which it begins, by whichever way the loop is entered."""
+
+    def clear_sign(self, counter: Variable) -> None:
+        """Show the driver, where it is so, that even a restored counter is not negative."""
+        most = (1 << self._bits - 1) - 1
+        if self.count.test == Op.S_LESS_THAN and self._first is not None and self._first < most:
+            mask = self._code.builder.integer(self._bits, most)
+            counter.set(self._code.value(Op.BITWISE_AND, self._type, counter.get(), mask))
 
     def begin(self, fuel: Variable, read: Reader) -> None:
         """Choose as many turns as the fuel pays for, and at least one."""

@@ -92,7 +92,7 @@ class Scheduler:
         self.fuel[None].set(self._full_fuel())
         with code.when(code.negate(code.equals(order.get(), pausing.FRESH))):
             room.transfer(order.get(), saves=False)
-            self._barrier()
+            self.barrier()
             following.set(self._narrowed(self._read(_Board.STOP)))
 
         top = new_id()
@@ -107,7 +107,7 @@ class Scheduler:
         spent = self._spent()
         with code.when(code.truth(Op.I_EQUAL, self._elect(spent), room.item())):
             self._post(spent, order)
-        self._barrier()
+        self.barrier()
         with code.when(code.negate(code.equals(given := self._read(_Board.ORDER), pausing.FRESH))):
             room.transfer(given, saves=True)
             code.do(Op.RETURN)
@@ -185,7 +185,7 @@ class Scheduler:
     def _elect(self, spent: int) -> int:
         code = self._code
         if not self._plan.is_divided:
-            self._barrier()  # so that nobody is still reading the board
+            self.barrier()  # so that nobody is still reading the board
             return code.number(0)
         rank = code.size(Op.U_CONVERT, self._rank())
         left = code.subtract(code.number(MAX_FUEL), spent)
@@ -195,7 +195,7 @@ class Scheduler:
         best = code.size(Op.GROUP_U_MIN, self._small(Scope.WORKGROUP), GroupOperation.REDUCE, bid)
         with code.when(code.negate(code.less(best, code.number(ENDED << _RANK_SHIFT)))):
             code.do(Op.RETURN)
-        self._barrier()
+        self.barrier()
         return code.size(Op.BITWISE_AND, best, code.number((1 << _FUEL_SHIFT) - 1))
 
     def _rank(self) -> int:
@@ -234,7 +234,7 @@ class Scheduler:
                 room.claim(order)
                 self._write(_Board.ORDER, order.get())
 
-    def _barrier(self) -> None:
+    def barrier(self) -> None:
         group = self._small(Scope.WORKGROUP)
         self._code.do(Op.CONTROL_BARRIER, group, group, self._small(Semantics.ALL_MEMORY))
 
