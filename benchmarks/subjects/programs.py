@@ -33,8 +33,11 @@ def measure(bench):
 
         rounds, seconds = bench.pick(sycl=(3, 1), cuda=(3, 1), quick=(1, 0.05))
         items = int(seconds / direct("long", 1, 1 << 14) * 16) << 10
+        side = bench.pick(sycl=2560, cuda=2560, quick=256)
         for work, words, most, count in [
             ("kernq exec: one-second kernels", ("long", 2, max(items, 1024)), 1.05, rounds),
+            ("kernq exec: a stencil with int ids", ("stencil", 2, side), 1.05, rounds),
+            ("kernq exec: a tiled product", ("product", 2, side), 1.05, rounds),
             ("kernq exec: 1,000 launches and one wait", ("many", 41, 1000), 3, 2 * rounds + 1),
         ]:
             ways = {"served": partial(served, *words), "direct": partial(direct, *words)}
