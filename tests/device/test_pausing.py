@@ -97,6 +97,27 @@ def test_opencl_c_on_a_gpu(retargeted, seed):
     compare(retargeted, original, Pausable(retargeted, retarget.adapt(made)), seed, groups=300)
 
 
+@pytest.mark.parametrize("loop", kernels.UNIFORM_COUNTERS)
+def test_a_counter_that_a_warp_shares_comes_back(gpu, loop):
+    """The blocks end in part of a warp, and outnumber the slots."""
+    made = gpu.translate(f"""__global__ void k(unsigned *p, unsigned *q, int n) {{
+        unsigned t = blockIdx.x * blockDim.x + threadIdx.x, x = t;
+        {loop}
+        p[t] = x;
+    }}""")
+    groups, group = 9000, 70
+    grid, pausable = grid_of((groups, 1, 1), (group, 1, 1)), Pausable(gpu, made)
+    _, original = gpu.load(made, ["k"], sliceable=False)
+    whole, paused = (
+        [gpu.zeros(groups * group), gpu.zeros(groups * group), np.int32(90).tobytes()]
+        for _ in range(2)
+    )
+    original.bind(whole, grid).start(ORIGIN, grid.groups, None).wait()
+    assert pausable.run(paused, grid, itertools.cycle([1, 900, 40]))
+    for ours, expected in zip(paused[:2], whole, strict=False):
+        np.testing.assert_array_equal(fetch(ours, groups * group), fetch(expected, groups * group))
+
+
 def test_sub_groups_do_not_pause_on_the_cpu(cpu):
     made = cpu.translate("""kernel void k(global uint *out, int n) {
         for (int i = 0; i < n; i++) out[get_global_id(0)] += sub_group_reduce_add(i);

@@ -190,3 +190,19 @@ class _Scope:
             exits = ()
         counters = (*self.counters, counter) if counter else self.counters
         return _Scope(self.together and uniform, self.depth + 1, counters, exits, self.in_helper)
+
+
+_MIX = "x = x * 3 + i % 7 + (i >> 9);"
+UNIFORM_COUNTERS = [
+    f'_Pragma("unroll 1") {loop}'
+    for loop in (
+        f"for (int i = 0; i < n; i++) {_MIX}",
+        f"for (int i = -n; i <= n; i += 3) {_MIX}",
+        f"for (unsigned i = ~0u - n; i < ~0u; i++) {_MIX}",
+        f"for (int i = 7; i < n * 999983; i += 65521) {_MIX}",
+        f"for (int i = blockIdx.x; i < 400 * n; i += gridDim.x) {_MIX}",
+        f"for (int i = 0; i < n; i++) {{ if (x % 61 == 60) break; {_MIX} }}",
+        f"for (int i = 0; i < n; i++) {{ if (t % 3 == 0) return; if (x & 1) q[t] = i; {_MIX} }}",
+    )
+]
+"""Loops in CUDA C++ whose counter is the same in all of a warp's lanes."""

@@ -122,3 +122,28 @@ def test_generated_kernels_assemble(seed):
     made = nvrtc.translate(source, options=("-lineinfo",) * (seed == 1))
     built = child.build_kernels(Build(made.code, Form.PTX, made.kernels, nvrtc.H100, seed > 7, ()))
     assert (list(built.frames), built.why_no_pause) == (["k"], {})
+
+
+@pytest.mark.parametrize("loop", pausable_kernels.UNIFORM_COUNTERS)
+def test_a_warp_that_shares_a_counter_pauses_as_one(loop):
+    assert "vote.sync.any" in rewritten(f"unsigned x = t; {loop} p[t] = x;")[0]
+
+
+@pytest.mark.parametrize(
+    "loop",
+    [
+        "for (int i = t; i < n; i++) x = x * 3 + i % 7;",
+        "for (int i = 0; i <= t * n; i++) x = x * 3 + i % 7;",
+        "for (int i = 0; i < n; i += t + 1) x = x * 3 + i % 7;",
+        "for (int i = t < 5 ? n / 2 : 0; i < n; i++) x = x * 3 + i % 7;",
+        "for (int i = *q; i < n; i++) x = x * 3 + i % 7;",
+        "for (int i = 0; i < n; i++) x = x * 3 + i % 7; __syncthreads(); x += *p;",
+        "for (int i = 0; i < n; i++) x = x * 3 + i % 7; while (x > n) x = x * 5 + 1;",
+        "for (int i = 0; i < n; i++) x = x * 3 + i % 7; x += deep(q, n);",
+        "for (int i = 0; i < n; i++) x ^= x * x >> 3;",
+    ],
+)
+def test_any_other_counter_is_each_lanes_own(loop):
+    text, frame = rewritten(f'unsigned x = t; _Pragma("unroll 1") {loop} p[t] = x;')
+    assert isinstance(frame, Frame)
+    assert "vote.sync.any" not in text

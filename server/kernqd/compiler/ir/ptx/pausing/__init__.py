@@ -67,6 +67,7 @@ class _Kernel:
         )
         self._slicing, self._original = body[:begin], kernel
         self._kernel, self._graph = replace(kernel, body=body[begin + 1 :]), graph
+        self._parameters = {each.variables[0].name for each in kernel.parameters}
         self._reach = graph.reach([kernel.name])
         helpers = (graph.functions.get(name) for name in sorted(self._reach - {kernel.name}))
         self._helpers = [each for each in helpers if each and each.body is not None]
@@ -82,11 +83,14 @@ class _Kernel:
         self._refuse_what_cannot_be_saved()
         flat = Flat(self._kernel, self._graph.functions, self._to_inline(looping))
         body = Body(flat.statements, flat.registers)
-        if not (looks := (loops := Loops(body)).add_checks()):
+        loops = Loops(body)
+        # A lane could wait for the others in a helper's loop, while they wait for its vote.
+        counter = "" if looping else loops.uniform_counter(self._parameters)
+        if not (looks := loops.add_checks()):
             raise UntranslatableError(
                 "its loops are in functions that recur or are called by pointer"
             )
-        frame = self._add_points(flat, body, looks, loops.in_step)
+        frame = self._add_points(flat, body, looks, loops.in_step, counter)
         statements = (*read_statements(runtime.REGISTERS), *flat.declarations(), *body.statements())
         size = ptx_slice.PAUSE_LAYOUT.size
         added = read_parameter(f".param .align 8 .b8 {runtime.PARAMETER}[{size}]")
@@ -95,7 +99,9 @@ class _Kernel:
             self._kernel, parameters=parameters, body=(*self._slicing, *statements)
         ), frame
 
-    def _add_points(self, flat: Flat, body: Body, looks: list[Look], in_step: bool) -> Frame:
+    def _add_points(
+        self, flat: Flat, body: Body, looks: list[Look], in_step: bool, counter: str
+    ) -> Frame:
         alone = [look.block for look in looks if not look.together]
         graph, voting = self._graph, votes.voting_blocks(body, alone, in_step)
         if len(looks) + len(voting) > _MAX_POINTS:
@@ -103,8 +109,8 @@ class _Kernel:
         if in_step:
             votes.bypass_count(body, [look.block for look in looks])
         constants = {*graph.variables, *graph.functions, *flat.local, *flat.shared}
-        constants |= {each.variables[0].name for each in self._kernel.parameters}
-        frames = Frames(body, [*(look.resumed for look in looks), *voting], constants)
+        resumed = [*(look.resumed for look in looks), *voting]
+        frames = Frames(body, resumed, constants | self._parameters, counter)
         in_memory = {name for name, each in graph.variables.items() if each.space == ".global"}
         addresses = Addresses(body, self._kernel, in_memory | graph.functions.keys())
         hoisted = frames.take_hoisted()
@@ -120,7 +126,7 @@ class _Kernel:
 
         for look in looks:
             body.blocks[look.block].add_unread(
-                runtime.look(frames.points[look.resumed], look.together)
+                runtime.look(frames.points[look.resumed], look.together, bool(counter))
             )
         in_warps = not all(is_barrier(next(body.blocks[each].instructions())) for each in voting)
         for block in voting:
@@ -136,7 +142,8 @@ class _Kernel:
         )
         pausing_block = body.blocks[body.add(Block([], [body.end]))]
         for block, point in frames.points.items():
-            pausing_block.add_unread(f"{runtime.claim(point)} {frames.save(block)} bra {K}saved;")
+            claim = runtime.claim(point, bool(counter))
+            pausing_block.add_unread(f"{claim} {frames.save(block)} bra {K}saved;")
         has_copies = any(each.operation == "cp" for each in self._code)
         pausing_block.add_unread(
             f"{K}saved: {saves.text} {runtime.MARK} {'cp.async.wait_all;' * has_copies}"

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Set
 from dataclasses import replace
 from itertools import pairwise
 from typing import NamedTuple
 
 from kernqd.compiler.ir import flow
-from kernqd.compiler.ir.ptx.pausing import runtime
+from kernqd.compiler.ir.ptx.pausing import runtime, uniform
 from kernqd.compiler.ir.ptx.pausing.barriers import Barriers
 from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, uses
 from kernqd.compiler.ir.ptx.pausing.counting import Count, Sum, Turn, fuel_of
@@ -49,6 +50,12 @@ class Loops:
         """After `add_checks`, whether a block's threads all come to the same barriers."""
         for loop in reversed(flow.loops(jumps, dominators)):
             self._judge(loop, Turn(body, loop, dominators))
+
+    def uniform_counter(self, parameters: Set[str]) -> str:
+        """Name the register that `uniform` is about, if any. Ask before `add_checks`."""
+        if len(self.long) != 1 or not (count := self._counts.get(self.long[0])):
+            return ""
+        return uniform.uniform_counter(self._body, self.long[0], count, parameters)
 
     def add_checks(self) -> list[Look]:
         body, looks = self._body, []

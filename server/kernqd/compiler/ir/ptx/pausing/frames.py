@@ -42,9 +42,14 @@ class _Region:
 
 
 class Frames:
-    def __init__(self, body: Body, resumed: Collection[int], constants: Collection[str]) -> None:
-        """`resumed` are the blocks to go on from. `constants` are the names of variables."""
-        self._body, self._constants = body, constants
+    def __init__(
+        self, body: Body, resumed: Collection[int], constants: Collection[str], counter: str
+    ) -> None:
+        """`resumed` are the blocks to go on from. `constants` are the names of variables.
+
+        `counter` is the register that `uniform` is about, if any.
+        """
+        self._body, self._constants, self._counter = body, constants, counter
         self._outermost = self._regions(resumed)
         self.points = {block: n for n, block in enumerate(self._outermost.all_blocks(), 1)}
         live = body.live()
@@ -133,7 +138,10 @@ class Frames:
     def _moves(self, places: Places, saving: bool) -> str:
         words = Words(saving)
         for name, word in places.items():
-            words.register(word, name, self._bits[name], self._addresses.base(name))
+            if name == self._counter:
+                words.uniform(word, name)
+            else:
+                words.register(word, name, self._bits[name], self._addresses.base(name))
         return words.text
 
     def _bits_of(self, name: str) -> int:

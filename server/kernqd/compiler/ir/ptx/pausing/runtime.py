@@ -109,7 +109,10 @@ _FIND_OWNER = f"ld.param.u64 {_AT}, {field(Field.EXTRA)}; mad.wide.u32 {_AT}, {_
 _FIND_FRAME = f"{_find_slot(FRAME)} {_thread(_B)} mad.wide.u32 {FRAME}, {_B}, 4, {FRAME};"
 
 
-def look(point: int, together: bool) -> str:
+_ANY_LANE = f"vote.sync.any.pred {_P}, {_P}, -1;"
+
+
+def look(point: int, together: bool, as_warp: bool) -> str:
     """Pause if it is time to. `claim` comes back here if there is no slot."""
     return f"""
         ld.param.u64 {_AT}, [{ptx_slice.BOX} + {ptx_slice.DEADLINE}];
@@ -118,7 +121,7 @@ def look(point: int, together: bool) -> str:
         setp.ge.u64 {_P}, {_WIDE}, {_AT};
     {K}untimed{point}:
         sub.u32 {_LOOKS}, {_LOOKS}, 1; setp.eq.or.u32 {_P}, {_LOOKS}, 0, {_P};
-        {f"bar.red.or.pred {_P}, 0, {_P};" * together}
+        {f"bar.red.or.pred {_P}, 0, {_P};" * together} {_ANY_LANE * as_warp}
         @{_P} bra {K}save{point};
     {K}on{point}:
         {REFILL}
@@ -161,7 +164,7 @@ def warp_vote(point: int, mask: str) -> str:
     """
 
 
-def claim(point: int) -> str:
+def claim(point: int, as_warp: bool) -> str:
     """Find the block's slot, set `FRAME`, and leave the slot's number in `_A`.
 
     `_FIRST` tells whether this thread has just taken the slot for the block. Taken slots lie in
@@ -190,7 +193,7 @@ def claim(point: int) -> str:
         ld.volatile.global.u32 {_D}, [{_AT}]; setp.eq.u32 {_P}, {_D}, 0;
         @{_P} atom.global.cas.b32 {_D}, [{_AT}], 0, {_B};
         setp.eq.u32 {_FIRST}, {_D}, 0;
-        setp.eq.or.u32 {_P}, {_D}, {_B}, {_FIRST}; @{_P} bra {found};
+        setp.eq.or.u32 {_P}, {_D}, {_B}, {_FIRST}; {_ANY_LANE * as_warp} @{_P} bra {found};
     {next_}:
         setp.eq.u32 {_P}, {_C}, 0; @{_P} bra {K}on{point};
         sub.u32 {_C}, {_C}, 1;
@@ -237,6 +240,23 @@ class Words:
         else:
             self._move(word, _B)
             self.text += f"setp.ne.u32 {name}, {_B}, 0;"
+
+    def uniform(self, word: int, name: str) -> None:
+        """Move a counter that all lanes share: see `uniform`. It must not be stored directly."""
+        mix = f"mov.u32 {_D}, %tid.x; xor.b32 {_B}, {name if self._saving else _B}, {_D};"
+        self.text += mix * self._saving
+        self._move(word, _B)
+        if self._saving:
+            return
+        self.text += f"{mix} mov.b32 {name}, 0;"
+        for step in (16**digit for digit in reversed(range(8))):
+            self.text += f"""
+            {K}up{step}:
+                .pragma "nounroll";
+                setp.ge.u32 {_P}, {_B}, {step}; {_ANY_LANE} @!{_P} bra {K}reached{step};
+                sub.u32 {_B}, {_B}, {step}; add.u32 {name}, {name}, {step}; bra {K}up{step};
+            {K}reached{step}:
+            """
 
     def array(self, word: int, array: Memory) -> None:
         """A small one is named word by word, so that it can still be kept in registers."""
