@@ -90,7 +90,9 @@ class Slicer:
         self._is_fine = fine = target < _FINE_SECONDS
         # Groups that wait for each other must be on the device together.
         self._least = 1 if fine and not polls else wave
-        probe = 1 if fine or not stoppable else max(_PROBE_GROUPS, _PROBE_WAVES * wave)
+        # A slice that is ended early leaves its groups in scraps, so a known rate is given a try.
+        guess = max(0 if rate else _PROBE_GROUPS, _PROBE_WAVES * wave)
+        probe = 1 if fine or not stoppable else guess
         short = not fine and self.total <= rate * target * PATIENCE
         self._size = self.total if short else self._fit(max(probe, rate * target))
         self._wave_limit = (

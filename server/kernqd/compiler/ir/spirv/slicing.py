@@ -238,9 +238,9 @@ class _Slicer:
             return code.value(Op.IN_BOUNDS_PTR_ACCESS_CHAIN, self._marks_type, block, offset)
 
         # STOP can change between two work-items' loads, so they vote. Having one of them read it
-        # for the rest is slower: on a CPU that branch is taken apart lane by lane.
+        # for the rest is slower, and so is a volatile load: a CPU takes both apart lane by lane.
         stop = address(builder.integer(64, marks.STOP))
-        stop = code.value(Op.LOAD, builder.integer_type(8), stop, Access.VOLATILE)
+        stop = code.value(Op.LOAD, builder.integer_type(8), stop)
         saw_stop = code.truth(Op.I_NOT_EQUAL, stop, builder.integer(8, 0))
         late = code.truth(Op.GROUP_ANY, builder.integer(32, Scope.WORKGROUP), saw_stop)
         group = code.linear(

@@ -67,9 +67,13 @@ class Bounds:
         return self._counts[loop]
 
     @property
+    def terms(self) -> list[int]:
+        """The starts, limits and steps of the loops."""
+        return [value for count in self._counts.values() for value in count[:3]]
+
+    @property
     def cover_kernel(self) -> bool:
-        terms = (value for count in self._counts.values() for value in count[:3])
-        return len(self._counts) == len(self._long) and all(map(self._values.is_fixed, terms))
+        return len(self._counts) == len(self._long) and all(map(self._values.is_fixed, self.terms))
 
     def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
         """Write the bound for a loop, or for the kernel. `read` gives a value of the kernel's."""

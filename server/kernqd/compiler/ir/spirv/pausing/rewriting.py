@@ -122,7 +122,8 @@ class Rewriter:
             [self._body.module.renamed(each, names) for each in original.body],
         )
         needed = self._bounds.fuel(code, self._frames.fixed)
-        with code.when(self._scheduler.cannot_pause(needed)):
+        is_common = self._plan.proven.varying.isdisjoint(self._bounds.terms)
+        with code.when(self._scheduler.cannot_pause(needed, is_common)):
             code.value(Op.FUNCTION_CALL, void, result, *names)
             code.do(Op.RETURN)
         return {result: function}

@@ -76,10 +76,12 @@ class Scheduler:
     def is_enough_for(self, needed: int) -> int:
         return self._code.less(needed, self.room.field(Field.FUEL))
 
-    def cannot_pause(self, needed: int) -> int:
+    def cannot_pause(self, needed: int, is_common: bool) -> int:
         """Tell whether the group is fresh, and no work-item has `needed` more fuel than it gets."""
         code, is_fresh = self._code, self._code.equals(self._order.get(), pausing.FRESH)
         is_short = code.both(is_fresh, self.is_enough_for(needed))
+        if is_common:
+            return is_short
         return code.truth(Op.GROUP_ALL, self._small(Scope.WORKGROUP), is_short)
 
     def write(self, start: int, resumptions: dict[Phase, int]) -> None:
