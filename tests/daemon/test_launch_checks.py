@@ -123,5 +123,6 @@ def test_the_report_notes_an_idle_device_and_a_whole_launch(gpu, common):
     add = common["add"]
     idle = add.run(INTS.copy(), 1, global_size=64, local_size=64).notes
     assert any("idle" in note for note in idle) == (gpu.devices()[0].compute_units > 1)
+    assert not add.run(INTS.copy(), 1, global_size=1).notes
     assert add.run(np.zeros(1 << 20, np.int32), 1, global_size=1 << 20).notes == []
     assert "split=False" in add.run(INTS.copy(), 1, global_size=1000, split=False).notes[0]

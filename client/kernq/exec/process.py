@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import re
 import secrets
 import threading
 from dataclasses import dataclass, field
@@ -26,7 +25,6 @@ from kernq.v1 import device_pb2
 from kernq.wire.addressing import ACCESSOR
 
 _NOT_THE_USERS = (ACCESSOR, "'_ZTSZN4sycl")  # kernq's own kernels, and the SYCL runtime's
-_IDLE = re.compile(r"Kernel '(\w+)' ran as 1 work-group")
 
 
 @dataclass(frozen=True)
@@ -50,8 +48,6 @@ class Process:
         self.peer, self.setup, self.messages = peer, setup, setup.messages
         self.objects: dict[int, Any] = {}  # by handle
         self.row_copier: Any = None  # the kernel for rectangular copies, once one has needed it
-        self.single_tasks: set[str] = set()
-        """The SYCL kernels that have run as one work-item. They are meant to leave units idle."""
         session = Session(setup.target, setup.device.id, True, lambda: None, setup.worker)
         self.session = session
         session.link.on_warning = setup.messages.note
@@ -87,9 +83,7 @@ class Process:
         if report.output:
             self.peer.print(report.output)
         for note in report.notes:
-            idle = _IDLE.match(note)
-            meant = idle and idle[1] in self.single_tasks
-            if not (meant or any(name in note for name in _NOT_THE_USERS)):
+            if not any(name in note for name in _NOT_THE_USERS):
                 self.messages.note(note)
 
 

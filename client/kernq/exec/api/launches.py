@@ -206,8 +206,6 @@ def checked_launch(
     launch = LaunchTemplate(
         call, kernel, _head(kernel.built._request.program_id, kernel.name, size, group, offset)
     )
-    if size == (1,) and kernel.name.startswith("_ZTS"):
-        call.process.single_tasks.add(kernel.name)
     # A launch of a new shape waits for the build and the checks, so that it is the call that fails.
     local = [each for each in kernel.arguments if isinstance(each, LocalSize)]
     shape = (

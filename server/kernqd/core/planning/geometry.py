@@ -100,8 +100,8 @@ class Planner:
         if why_whole:
             self._check_fits_whole(groups, local_size, why_whole)
             notes.append(f"Kernel '{self.kernel.name}' ran whole, because {why_whole}.")
-        count = math.prod(groups)
-        if 0 < 2 * count <= self.device.compute_units and not self.kernel.single_task:
+        count, is_deliberate = math.prod(groups), self.kernel.single_task or gx * gy * gz == 1
+        if 0 < 2 * count <= self.device.compute_units and not is_deliberate:
             notes.append(
                 f"Kernel '{self.kernel.name}' ran as {counted(count, 'work-group')}, which left "
                 f"most of the device idle: {self.device.name} has {self.device.compute_units} "

@@ -29,7 +29,6 @@ from kernqd.compiler.ir.spirv.module import EntryPoint, Function, Instruction, M
 from kernqd.compiler.ir.spirv.opcodes import (
     DECORATIONS,
     EXECUTION_MODES,
-    Access,
     BuiltIn,
     Capability,
     Control,
