@@ -147,3 +147,17 @@ def test_any_other_counter_is_each_lanes_own(loop):
     text, frame = rewritten(f'unsigned x = t; _Pragma("unroll 1") {loop} p[t] = x;')
     assert isinstance(frame, Frame)
     assert "vote.sync.any" not in text
+
+
+@pytest.mark.parametrize(("version", "target"), [("4.3", 50), ("7.0", 60), ("7.0", 70)])
+def test_an_old_target_pauses_without_votes(version, target):
+    text = f""".version {version} .target sm_{target} .address_size 64
+    .visible .entry k(.param .u64 p, .param .u32 n) {{
+        .reg .b32 i, x, m; .reg .b64 a; .reg .pred q;
+        ld.param.u32 m, [n]; ld.param.u64 a, [p]; mov.u32 x, %tid.x; mov.u32 i, 0;
+    L:  mad.lo.u32 x, x, 3, i; add.s32 i, i, 1; setp.lt.s32 q, i, m; @q bra L;
+        st.u32 [a], x; ret;
+    }}"""
+    paused, _ = ptx.make_pausable(ptx.make_sliceable(text.encode()))
+    assert (b"vote.sync" in paused) == (target >= 70)
+    assert list(nvrtc.build(text, "ptx").frames) == ["k"]

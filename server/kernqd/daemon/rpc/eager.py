@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import types
-from collections.abc import Awaitable, Coroutine, Generator
+from collections.abc import Awaitable, Callable, Coroutine, Generator
+from functools import partial
 from typing import Any
 
 
@@ -17,5 +18,13 @@ def begin(coroutine: Coroutine[Any, Any, None]) -> Awaitable[None] | None:
 
 @types.coroutine
 def _rest(waited: object, steps: Generator[Any, None, None]) -> Generator[Any, None, None]:
-    yield waited
-    yield from steps
+    while True:
+        try:
+            yield waited
+            resume: Callable[[], object] = steps.__next__
+        except BaseException as error:
+            resume = partial(steps.throw, error)
+        try:
+            waited = resume()
+        except StopIteration:
+            return

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import replace
-from string import ascii_lowercase
 
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.ptx.description import describe
@@ -119,7 +118,7 @@ def make_sliceable(module: Module, stoppable: bool = True) -> Module:
 
 
 def _check_module(module: Module, graph: Graph) -> None:
-    if module.version < (3, 1) or int(module.target[3:].rstrip(ascii_lowercase)) < 32:
+    if module.version < (3, 1) or module.capability < 32:
         raise UntranslatableError("a target older than sm_32, which cannot read the clock")
     for name in graph.pointed_to:
         if graph.functions[name].is_kernel:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from string import ascii_lowercase
 
 Tokens = tuple[str, ...]
 
@@ -100,6 +101,11 @@ class Module:
     version: tuple[int, int]
     target: str  # "sm_90"
     items: tuple[Item, ...]
+
+    @property
+    def capability(self) -> int:
+        """The target's number: 90 for "sm_90a"."""
+        return int(self.target[3:].rstrip(ascii_lowercase))
 
     def kernels(self) -> list[Function]:
         return [

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from kernqd.compiler.ir import UntranslatableError
 from kernqd.compiler.ir.ptx.graph import ANY_POINTED_TO, Graph
-from kernqd.compiler.ir.ptx.pausing import runtime, votes
+from kernqd.compiler.ir.ptx.pausing import runtime, uniform, votes
 from kernqd.compiler.ir.ptx.pausing.addresses import ELSEWHERE, Addresses
 from kernqd.compiler.ir.ptx.pausing.blocks import Block, Body, is_barrier, label, synchronises
 from kernqd.compiler.ir.ptx.pausing.checks import Look, Loops
@@ -43,7 +43,9 @@ def make_pausable(module: Module) -> tuple[Module, dict[str, Frame | str]]:
     for kernel in module.kernels():
         if kernel.name != ptx_slice.STAMP_KERNEL:
             try:
-                rewritten[kernel.name], verdicts[kernel.name] = _Kernel(kernel, graph).rewrite()
+                rewritten[kernel.name], verdicts[kernel.name] = _Kernel(
+                    kernel, graph, module
+                ).rewrite()
             except UntranslatableError as error:
                 verdicts[kernel.name] = str(error)
     paused = [rewritten[name] for name, each in verdicts.items() if isinstance(each, Frame)]
@@ -58,7 +60,7 @@ def make_pausable(module: Module) -> tuple[Module, dict[str, Frame | str]]:
 
 
 class _Kernel:
-    def __init__(self, kernel: Function, graph: Graph) -> None:
+    def __init__(self, kernel: Function, graph: Graph, module: Module) -> None:
         body = kernel.body or ()
         begin = next(
             n
@@ -67,6 +69,7 @@ class _Kernel:
         )
         self._slicing, self._original = body[:begin], kernel
         self._kernel, self._graph = replace(kernel, body=body[begin + 1 :]), graph
+        self._can_vote = module.capability >= uniform.LEAST_CAPABILITY
         self._parameters = {each.variables[0].name for each in kernel.parameters}
         self._reach = graph.reach([kernel.name])
         helpers = (graph.functions.get(name) for name in sorted(self._reach - {kernel.name}))
@@ -85,7 +88,7 @@ class _Kernel:
         body = Body(flat.statements, flat.registers)
         loops = Loops(body)
         # A lane could wait for the others in a helper's loop, while they wait for its vote.
-        counter = "" if looping else loops.uniform_counter(self._parameters)
+        counter = loops.uniform_counter(self._parameters) if self._can_vote and not looping else ""
         if not (looks := loops.add_checks()):
             raise UntranslatableError(
                 "its loops are in functions that recur or are called by pointer"

@@ -15,6 +15,9 @@ from kernqd.compiler.ir.ptx.pausing.blocks import Body, synchronises, uses
 from kernqd.compiler.ir.ptx.pausing.counting import Count
 from kernqd.compiler.ir.ptx.syntax import Instruction, names_in
 
+LEAST_CAPABILITY = 70
+"""For older targets, a vote does not wait for lanes that have gone another way."""
+
 _PURE = frozenset(
     {"mov", "add", "sub", "mul", "mad", "neg", "shl", "shr", "and", "not", "min", "max"}
 )
