@@ -133,6 +133,8 @@ COUNTED = [
     "for (uint i = n; i > 0; i--)",
     "for (int i = 5; n + 5 != i; i++)",
     "for (size_t i = get_global_id(0); i < 4L * n; i += get_global_size(0))",
+    "for (int i = get_local_id(0); i < 4 * n; i += 4)",
+    "for (int i = get_local_id(0) - 4 * n; i < 0; i += 4)",
     "for (int i = 0; i < (size_t)n && x; i++)",
     "for (int j = 0; j < n / 8; j++) for (int i = n / 8; !(i < 0); i += -1)",
 ]

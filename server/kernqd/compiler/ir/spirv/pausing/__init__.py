@@ -55,5 +55,6 @@ def _pausable(
     calls.refuse_obstacles(kernel)
     values = Values(body, calls)
     plan = Plan(body, calls, values, long)
-    state, bounds = State(body, calls, values, tags, plan), Bounds(body, values, long)
+    state = State(body, calls, values, tags, plan)
+    bounds = Bounds(body, values, long, plan.proven.varying)
     return Rewriter(body, values, plan, state, bounds).rewrite(module.functions[kernel])

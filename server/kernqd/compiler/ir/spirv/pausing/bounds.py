@@ -56,8 +56,10 @@ class Count(NamedTuple):
 
 
 class Bounds:
-    def __init__(self, body: Body, values: Values, long: dict[Loop, int]) -> None:
-        self._body, self._values, self._long = body, values, long
+    def __init__(
+        self, body: Body, values: Values, long: dict[Loop, int], varying: set[int]
+    ) -> None:
+        self._body, self._values, self._long, self._varying = body, values, long, varying
         self._counts = {loop: count for loop in long if (count := next(self._find(loop), None))}
 
     def __contains__(self, loop: Loop) -> bool:
@@ -67,13 +69,15 @@ class Bounds:
         return self._counts[loop]
 
     @property
-    def terms(self) -> list[int]:
-        """The starts, limits and steps of the loops."""
-        return [value for count in self._counts.values() for value in count[:3]]
+    def cover_kernel(self) -> bool:
+        terms = (value for count in self._counts.values() for value in count[:3])
+        return len(self._counts) == len(self._long) and all(map(self._values.is_fixed, terms))
 
     @property
-    def cover_kernel(self) -> bool:
-        return len(self._counts) == len(self._long) and all(map(self._values.is_fixed, self.terms))
+    def are_common(self) -> bool:
+        """Whether all of a group's work-items get the same bound for the kernel."""
+        terms = (count[self._strides(count) : 3] for count in self._counts.values())
+        return all(map(self._varying.isdisjoint, terms))
 
     def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
         """Write the bound for a loop, or for the kernel. `read` gives a value of the kernel's."""
@@ -95,6 +99,7 @@ class Bounds:
 
         is_signed = count.test in _SIGNED or count.test == Op.I_NOT_EQUAL
         start, limit = (widened(each, is_signed) for each in (count.start, count.limit))
+        start = code.number(0) if self._strides(count) else start
         low, high = (start, limit) if count.rises else (limit, start)
         distance, two = code.subtract(high, low), code.number(2)
         if count.test == Op.I_NOT_EQUAL:  # Past its limit, it goes all the way round.
@@ -114,6 +119,14 @@ class Bounds:
             Op.U_DIV, code.choose(is_past, zero, distance), code.choose(ends, step, one)
         )
         return code.choose(ends, code.add(_capped(code, turns), two), code.number(_PLENTY))
+
+    def _strides(self, count: Count) -> bool:
+        """A loop that strides up from an id is counted from zero, so that a group has one bound."""
+        values, (start, limit, step) = self._values, count[:3]
+        if start not in self._varying or limit in self._varying or count.test not in _LESS:
+            return False
+        is_stride = self._body.module.integer(step) != 1
+        return is_stride and values.is_fixed(start) and values.is_from_ids(start)
 
     def _find(self, loop: Loop) -> Iterator[Count]:
         body = self._body

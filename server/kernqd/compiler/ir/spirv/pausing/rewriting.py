@@ -122,8 +122,7 @@ class Rewriter:
             [self._body.module.renamed(each, names) for each in original.body],
         )
         needed = self._bounds.fuel(code, self._frames.fixed)
-        is_common = self._plan.proven.varying.isdisjoint(self._bounds.terms)
-        with code.when(self._scheduler.cannot_pause(needed, is_common)):
+        with code.when(self._scheduler.cannot_pause(needed, self._bounds.are_common)):
             code.value(Op.FUNCTION_CALL, void, result, *names)
             code.do(Op.RETURN)
         return {result: function}

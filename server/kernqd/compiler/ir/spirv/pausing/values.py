@@ -94,6 +94,11 @@ class Values:
         steps = (value for value in body.inputs(body.definitions[counter]) if value != start)
         if not all(body.module.decorations(step, Decoration.NO_SIGNED_WRAP) for step in steps):
             return False
+        return self.is_from_ids(start)
+
+    def is_from_ids(self, start: int) -> bool:
+        """Tell whether a value is made of ids and small numbers, by sums and products."""
+        body = self._body
         pending, slice_place = [start], body.function.parameters[-2].result
         while pending:
             op, operands, _, value = body.definitions[pending.pop()]
