@@ -38,6 +38,10 @@ class SocketCall(asyncio.Protocol):
             self._task = None
             self._transport.abort()  # What a client leaves unread must not keep its socket open.
 
+    @property
+    def writable(self) -> bool:
+        return self._writable.is_set()
+
     def invocation_metadata(self) -> Sequence[tuple[str, str]]:
         return [("authorization", self._token)] if self._token else []
 
@@ -59,12 +63,12 @@ class SocketCall(asyncio.Protocol):
             await self._readable
 
     async def write(self, message: bytes) -> None:
-        self._send(message)
+        self.send(message)
         await self._writable.wait()
 
     async def abort(self, code: object, text: str, trailers: Sequence[tuple[str, bytes]]) -> None:
         error = error_pb2.Error.FromString(trailers[0][1])
-        self._send(DaemonMessage(error=error).SerializeToString())
+        self.send(DaemonMessage(error=error).SerializeToString())
         raise asyncio.CancelledError  # As with gRPC's, the call goes no further.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -87,6 +91,6 @@ class SocketCall(asyncio.Protocol):
         if self._task:
             self._task.cancel()
 
-    def _send(self, message: bytes) -> None:
+    def send(self, message: bytes) -> None:
         if not self._transport.is_closing():
             self._transport.write(FRAME.pack(len(message)) + message)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import time
 from collections import deque
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import cast
 
@@ -29,9 +29,10 @@ from kernqd.daemon.jobs.clients import Client
 from kernqd.daemon.jobs.job import Job
 from kernqd.daemon.jobs.pacing import paced
 from kernqd.daemon.jobs.registry import Jobs
-from kernqd.daemon.rpc import decode, eager, encode
+from kernqd.daemon.rpc import decode, encode
 from kernqd.daemon.rpc.admission import admit
 from kernqd.daemon.rpc.silence import TcpPeer
+from kernqd.daemon.rpc.socket_call import SocketCall
 from kernqd.daemon.rpc.status import Context
 from kernqd.daemon.users import Users
 
@@ -50,7 +51,7 @@ class ClientStream:
         self._sent: dict[Job, int] = {}
         self._on_credit: dict[Job, None] = {}  # those that have not ended, oldest first
         self._wake = asyncio.Event()
-        self._begun: Awaitable[None] | None = None  # a write for the writer to see through
+        self._socket = context if isinstance(context, SocketCall) else None
         self._over = self._lingering = self._writer_idle = False
         self._heartbeat = self._beat_due = self._told_of_bulk = self._heard = False
         self._chunks: deque[memoryview] = deque()
@@ -84,10 +85,15 @@ class ClientStream:
         if job.ended:
             self._on_credit.pop(job, None)
         if is_urgent:
-            if self._writer_idle and not self._over:  # It would wake only after the job's tidying.
-                self._begun = eager.begin(self._tell())
-                self._writer_idle = not self._begun
-            if not self._writer_idle:
+            if (
+                (socket := self._socket)
+                and socket.writable
+                and self._writer_idle
+                and not self._over
+            ):
+                for message in self._next_messages():  # Waking the writer costs more than this.
+                    socket.send(message)
+            else:
                 self._wake.set()
         elif not self._lingering:
             self._lingering = True
@@ -141,19 +147,9 @@ class ClientStream:
             self._writer_idle = True
             await self._wake.wait()
             self._writer_idle = False
-            if self._begun:
-                await self._begun
-                self._begun = None
             self._wake.clear()
-            if not self._over and (self._news or self._beat_due):
-                await self._tell()
-
-    async def _tell(self) -> None:
-        try:
-            for message in self._next_messages():
+            for message in () if self._over else self._next_messages():
                 await self._context.write(message)
-        except Exception as error:
-            self.hang_up(error)
 
     def _next_messages(self) -> Iterator[bytes]:
         """Gather events into one message. One with large arrays ends it, and they go ahead."""
