@@ -11,7 +11,7 @@ from msgspec import DecodeError, msgpack
 from msgspec.structs import replace
 
 from kernq.errors import Error, Reason, invalid
-from kernqd.core.scheduling.slices import PATIENCE, Slice
+from kernqd.core.scheduling.slices import Slice
 from kernqd.protocol.plan import Launch
 from kernqd.protocol.work import Finished, Inline, Open, Start
 from kernqd.worker.filling import Filling
@@ -178,7 +178,7 @@ class Run:
         step = self._start.steps[self._start.order[number]]
         assert launch.room
         assert isinstance(step, Launch)
-        groups, budget = step.geometry.groups, self._config.slice_seconds * PATIENCE
+        groups, budget = step.geometry.groups, self._config.slice_seconds
         slice, room = (
             Slice(0, prod(groups), (0, 0, 0), groups, budget),
             Room(self._heap, launch.room),

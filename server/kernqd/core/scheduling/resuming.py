@@ -56,11 +56,14 @@ class PausingSlicer(Slicer):
         Its halves take turns, so that each fills the device while the other's last groups end.
 
         Elsewhere slices do not overlap, and units would idle while the last groups of one end. So
-        one of few waves is given more groups than it has time for, and ends by pausing.
+        one of few waves is given more groups than it has time for, and ends by pausing. The first
+        slice, whose size is a guess, ends on time too.
         """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
         """The group that is saved in each slot, or a negative number."""
+        self.occupied: Numbers = self.held[:0]
+        """The slots that hold a group."""
         self.stepping = False
         """While set, a slice takes paused groups alone through one turn of their loops."""
         self.idle_seconds = 0.0
@@ -84,10 +87,6 @@ class PausingSlicer(Slicer):
             self._max_size, self._overlaps = min(self._max_size, slots), False
 
     @property
-    def occupied(self) -> Numbers:
-        return np.flatnonzero(self.held != _FREE)
-
-    @property
     def group_seconds(self) -> float:
         """How long the oldest paused group has run."""
         return self._clock - float(self._began[self.occupied].min(initial=self._clock))
@@ -108,14 +107,15 @@ class PausingSlicer(Slicer):
     def take(self) -> Slice:
         if not (slots := self.occupied).size:
             surplus = self._surplus()
-            budget = self._target * (1 if surplus else PATIENCE) if self._stoppable else None
+            is_guess = surplus or (self._overfills and not self._clock)
+            budget = self._target * (1 if is_guess else PATIENCE) if self._stoppable else None
             return self._take(self._size + surplus)._replace(budget=budget, fuel=self._fuel)
         is_paced = self._paced
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)
         if self.round_is_over:
             self._round_looks = self._looks
-        wanted = np.sort(np.concatenate([paused, fresh]))
+        (wanted := np.concatenate([paused, fresh])).sort()
         first, origin, box, named = self._next_box(wanted, is_paced)
         stop = first + math.prod(box)
         is_apart = named.start >= self._latest.stop or named.stop <= self._latest.start
@@ -127,7 +127,7 @@ class PausingSlicer(Slicer):
         inside = (first <= fresh) & (fresh < stop)
         orders[fresh[inside] - first] = FRESH
         self._put_back_all(fresh[~inside])
-        self._ordered.append(bool(inside.any()))
+        self._ordered.append(bool(np.count_nonzero(inside)))
         if self.stepping:
             return Slice(first, stop - first, origin, box, None, 1, orders)
         if is_paced:
@@ -151,17 +151,18 @@ class PausingSlicer(Slicer):
         ran, ended = orders != LEAVE, orders != LEAVE
         ran[outcome.skipped] = ended[outcome.skipped] = ended[outcome.paused] = False
         fresh, resumed = orders == FRESH, orders >= FIRST_SLOT
-        self._put_back_all(slice.first + np.flatnonzero(fresh & ~ran))
+        self._put_back_all(slice.first + (fresh & ~ran).nonzero()[0])
         self._last_ran[orders[resumed & ran] - FIRST_SLOT] = self._clock
         self.held[orders[resumed & ended] - FIRST_SLOT] = _FREE
         taken = outcome.claimed >= 0
         self.held[taken] = slice.first + outcome.claimed[taken]
         self._began[taken], self._last_ran[taken] = self._clock - seconds, self._clock
+        (self.occupied,) = (self.held != _FREE).nonzero()
 
         self.done += (count := int(np.count_nonzero(ended)))
         self.idle_seconds = 0.0 if count else self.idle_seconds + seconds
-        self._stalled = not ran.any()
-        self._few_end = count <= _FEW * int(np.count_nonzero(ran))
+        started = int(np.count_nonzero(ran))
+        self._stalled, self._few_end = not started, count <= _FEW * started
         self._starving = self._polls and not count
         if self.stepping:
             return
@@ -170,14 +171,14 @@ class PausingSlicer(Slicer):
         if slice.looks:
             self._pace(slice, seconds)
         if self._fuel and outcome.paused.size:
-            waves = math.ceil(np.count_nonzero(ran) / self._wave)
+            waves = math.ceil(started / self._wave)
             fitting = self._fuel * min(GROWTH, self._target * waves / max(seconds, 1e-7))
             self._fuel = int(min(max(fitting, 1), MAX_FUEL))
 
     def hold(self, groups: list[int], seconds: float) -> None:
         """Put groups in the first slots, as if they had paused there after so long."""
         self.held[: len(groups)] = groups
-        self._clock = seconds
+        self.occupied, self._clock = np.arange(len(groups)), seconds
 
     @property
     def _paced(self) -> bool:
@@ -187,8 +188,8 @@ class PausingSlicer(Slicer):
     def _next_box(self, wanted: Numbers, is_paced: bool) -> tuple[int, Triple, Triple, range]:
         """Go on with the round. Return a box as `_box_round` does, and which groups it may run."""
         last, half = wanted[-1], math.ceil(len(wanted) / 2)
-        if self._next <= last:
-            wanted = wanted[np.searchsorted(wanted, self._next) :]
+        if 0 < self._next <= last:
+            wanted = wanted[wanted.searchsorted(self._next) :]
         if is_paced:
             wanted = wanted[:half]
         first, origin, box = self._box_round(int(wanted[0]), int(wanted[-1]))
@@ -215,7 +216,7 @@ class PausingSlicer(Slicer):
         if slice.orders is None:
             return np.full(slice.size, FRESH, np.uint32)
         del self._ordered[0]
-        orders, resumed = slice.orders.copy(), np.flatnonzero(slice.orders >= FIRST_SLOT)
+        orders, resumed = slice.orders.copy(), (slice.orders >= FIRST_SLOT).nonzero()[0]
         orders[resumed[self.held[orders[resumed] - FIRST_SLOT] == _FREE]] = LEAVE
         return orders
 
@@ -270,5 +271,6 @@ def runs_of(numbers: Numbers) -> list[tuple[int, int]]:
     """Gather ascending numbers into [start, stop) runs."""
     if not len(numbers):
         return []
-    edges = [0, *(np.flatnonzero(np.diff(numbers) > 1) + 1), len(numbers)]
-    return [(int(numbers[a]), int(numbers[b - 1]) + 1) for a, b in itertools.pairwise(edges)]
+    (ends,) = (numbers[1:] - numbers[:-1] > 1).nonzero()
+    edges = itertools.pairwise([-1, *ends.tolist(), len(numbers) - 1])
+    return [(numbers.item(before + 1), numbers.item(last) + 1) for before, last in edges]

@@ -30,7 +30,7 @@ class Marks:
         if not self._bytes[marks.ANY]:
             return NO_GROUPS, NO_GROUPS
         flags = self._bytes[marks.FIRST_GROUP : marks.FIRST_GROUP + groups]
-        found = np.flatnonzero(flags == marks.SKIPPED), np.flatnonzero(flags == marks.PAUSED)
+        found = (flags == marks.SKIPPED).nonzero()[0], (flags == marks.PAUSED).nonzero()[0]
         flags[:] = 0
         self._bytes[marks.ANY] = 0
         return found
