@@ -243,7 +243,9 @@ def test_the_halves_of_a_crowded_last_wave_get_equal_work_and_are_paced_to_the_t
     assert work[ended] == work[ended + 4]
 
 
-@pytest.mark.parametrize("rate", [0, 1e9])
-def test_a_first_slice_that_can_pause_ends_on_time_where_slices_do_not_overlap(rate):
+@pytest.mark.parametrize(
+    ("groups", "rate", "budget"), [(4, 0, 0.02), (4, 1e9, 0.02), (500, 9, 0.02), (9000, 1e5, 0.04)]
+)
+def test_a_first_slice_of_long_groups_pauses_on_time(groups, rate, budget):
     options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 16}
-    assert PausingSlicer((5000, 1, 1), slots=6, rate=rate, **options).take().budget == 0.02
+    assert PausingSlicer((groups, 1, 1), slots=6, rate=rate, **options).take().budget == budget

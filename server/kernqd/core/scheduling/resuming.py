@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernqd.core.scheduling.slices import GROWTH, PATIENCE, Slice, Slicer
+from kernqd.core.scheduling.slices import GROWTH, PATIENCE, PROBE_WAVES, Slice, Slicer
 from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE, MAX_FUEL, MAX_ORDERS
 from kernqd.protocol.signature import Triple
 
@@ -56,8 +56,8 @@ class PausingSlicer(Slicer):
         Its halves take turns, so that each fills the device while the other's last groups end.
 
         Elsewhere slices do not overlap, and units would idle while the last groups of one end. So
-        one of few waves is given more groups than it has time for, and ends by pausing. The first
-        slice, whose size is a guess, ends on time too.
+        one of few waves is given more groups than it has time for, and ends by pausing. So does
+        a first slice of few waves. One of many is given time, since a cut leaves many scraps.
         """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
@@ -106,10 +106,11 @@ class PausingSlicer(Slicer):
 
     def take(self) -> Slice:
         if not (slots := self.occupied).size:
-            surplus = self._surplus()
-            is_guess = surplus or (self._overfills and not self._clock)
-            budget = self._target * (1 if is_guess else PATIENCE) if self._stoppable else None
-            return self._take(self._size + surplus)._replace(budget=budget, fuel=self._fuel)
+            slice = self._take(self._size + (surplus := self._surplus()))
+            is_small = not self._clock and slice.size <= PROBE_WAVES * self._wave
+            patience = 1 if surplus or (self._overfills and is_small) else PATIENCE
+            budget = self._target * patience if self._stoppable else None
+            return slice._replace(budget=budget, fuel=self._fuel)
         is_paced = self._paced
         slots, count = self._choose(slots)
         paused, fresh = self.held[slots], self._take_fresh(count)

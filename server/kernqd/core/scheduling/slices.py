@@ -19,8 +19,10 @@ GROWTH = 4
 PATIENCE = 2.0
 """A slice is ended early when it has taken this many times its target."""
 
+PROBE_WAVES = 32
+"""A first slice has at least so many waves, if it can be ended early."""
+
 _PROBE_GROUPS = 4096
-_PROBE_WAVES = 32
 _OVERLAP_SHARE = 0.25  # of the longest wave allowed: a cancel must wait for two of these
 _FINE_SECONDS = 1e-3  # With a target below this, even less than a wave is worth a slice.
 
@@ -91,7 +93,7 @@ class Slicer:
         # Groups that wait for each other must be on the device together.
         self._least = 1 if fine and not polls else wave
         # A slice that is ended early leaves its groups in scraps, so a known rate is given a try.
-        guess = max(0 if rate else _PROBE_GROUPS, _PROBE_WAVES * wave)
+        guess = max(0 if rate else _PROBE_GROUPS, PROBE_WAVES * wave)
         probe = 1 if fine or not stoppable else guess
         short = not fine and self.total <= rate * target * PATIENCE
         self._size = self.total if short else self._fit(max(probe, rate * target))
