@@ -249,3 +249,27 @@ def test_the_halves_of_a_crowded_last_wave_get_equal_work_and_are_paced_to_the_t
 def test_a_first_slice_of_long_groups_pauses_on_time(groups, rate, budget):
     options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 16}
     assert PausingSlicer((groups, 1, 1), slots=6, rate=rate, **options).take().budget == budget
+
+
+@pytest.mark.parametrize("ran", [1, 0.5])
+def test_a_slice_that_ends_on_the_heels_of_another_does_not_swell_the_next(ran):
+    """On the CPU the first of two slices is charged with both. Here it is a row's odd end."""
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 16}
+    slicer = Slicer((1040, 99, 1), rate=50_000, span=(0, 99_000), **options)
+    slicer.finish(slicer.take(), 0.02, [])
+    odd, full = slicer.take(), slicer.take()
+    assert (odd.size, full.size) == (40, 1000)
+    slicer.finish(odd, (40 + 1000 * ran) / 50_001 * 0.95, [])
+    slicer.finish(full, 1e-5, [(500, 1000)] if ran < 1 else [])
+    assert slicer.rate == pytest.approx(50_000, rel=0.1)
+
+
+def test_the_scraps_of_a_cut_go_together():
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 1 << 16}
+    slicer, nothing = PausingSlicer((64, 64, 1), slots=6, **options), np.empty(0, int)
+    right_halves = np.flatnonzero(np.arange(4096) % 64 >= 32)
+    slicer.settle(slicer.take(), 0.01, Outcome(right_halves, nothing, nothing))
+    assert slicer.has_next(0)
+    assert not slicer.has_next(1)
+    piece = slicer.take()
+    assert np.array_equal(piece.first + np.flatnonzero(piece.orders == FRESH), right_halves)

@@ -20,6 +20,7 @@ _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
 _FEW_WAVES = 16
+_FEW_SCRAPS = 4
 _CROWDED = 0.5  # of a wave
 _FREE = -1
 
@@ -100,19 +101,19 @@ class PausingSlicer(Slicer):
         if in_flight and self._ordered:
             may_chain = self._chains and not self.stepping and (self.round_is_over or self._paced)
             return may_chain and bool(self.occupied.size) and (self._few_end or not self.todo)
-        if self.occupied.size or self._surplus():
+        if self._needs_orders or self._surplus():
             return not in_flight
         return super().has_next(in_flight) and (self._overlaps or not in_flight)
 
     def take(self) -> Slice:
-        if not (slots := self.occupied).size:
+        if not self._needs_orders:
             slice = self._take(self._size + (surplus := self._surplus()))
             is_small = not self._clock and slice.size <= PROBE_WAVES * self._wave
             patience = 1 if surplus or (self._overfills and is_small) else PATIENCE
             budget = self._target * patience if self._stoppable else None
             return slice._replace(budget=budget, fuel=self._fuel)
         is_paced = self._paced
-        slots, count = self._choose(slots)
+        slots, count = self._choose(self.occupied)
         paused, fresh = self.held[slots], self._take_fresh(count)
         if self.round_is_over:
             self._round_looks = self._looks
@@ -180,6 +181,12 @@ class PausingSlicer(Slicer):
         """Put groups in the first slots, as if they had paused there after so long."""
         self.held[: len(groups)] = groups
         self.occupied, self._clock = np.arange(len(groups)), seconds
+
+    @property
+    def _needs_orders(self) -> bool:
+        """A cut leaves scraps. Where slices do not overlap, one for each would leave units idle."""
+        has_scraps = self._overfills and len(self.todo) > _FEW_SCRAPS
+        return has_scraps or bool(self.occupied.size)
 
     @property
     def _paced(self) -> bool:

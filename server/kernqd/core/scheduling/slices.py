@@ -150,12 +150,13 @@ class Slicer:
             if not late and self._least == self._wave:
                 self._size = opening
                 return
-        if not late and 2 * size < self._size and seconds < self._target:
-            return  # The odd end of a row says little about full slices.
         # Slices in flight overlap, so one may finish on the heels of another: take them in pairs.
-        before, before_seconds = (0, 0.0) if late else self._previous
+        both, both_seconds = ran + self._previous[0], seconds + self._previous[1]
+        if not late and 2 * size < self._size and seconds < self._target:
+            self._previous = (both, both_seconds)
+            return  # The odd end of a row says little by itself.
         self._previous = (ran, seconds)
-        self.rate = (ran + before) / (seconds + before_seconds)
+        self.rate = min(both / both_seconds, ran / seconds if late else math.inf)
         self._size = self._fit(min(self.rate * self._target, GROWTH * self._size))
         self._steady |= self._waves_may_overlap()
 

@@ -23,6 +23,8 @@ from kernqd.worker.devices.sycl.calls import Call, Pointer, Reference, finish
 from kernqd.worker.devices.sycl.discovery import runtime
 from kernqd.worker.devices.sycl.memory import address_of
 
+_QUEUED_SHARE = 1 / 8
+
 
 class _Block(NamedTuple):
     pointer: Pointer
@@ -44,7 +46,7 @@ class RunningSlice:
 
 
 class Stream:
-    """An in-order queue. A slice can begin when the one before it ends, and is timed from then."""
+    """An in-order queue. A slice can begin when the one before it ends."""
 
     def __init__(self, queue: Any) -> None:
         on_host = runtime().memory.MemoryUSMHost
@@ -53,7 +55,7 @@ class Stream:
         self._free = [_Block(pointer, marks.Marks(pointer.address)) for pointer in pointers]
         self._in_flight: deque[RunningSlice] = deque()
         self._alarm = Alarm()
-        self._free_from = 0.0
+        self._due = 0.0
         (idle := on_host(FIRST_GROUP, queue=queue)).memset(0)
         self.idle_marks = Pointer(address_of(idle), idle)
         """For launches that are never stopped."""
@@ -99,7 +101,6 @@ class Stream:
         self._in_flight.popleft()
         if running.block:
             self._alarm.cancel(running.block.marks)
-        self._free_from = time.monotonic()
         for queued in self._in_flight:
             self._start_clock(queued)
         if not completed:
@@ -120,14 +121,17 @@ class Stream:
         return running
 
     def _start_clock(self, running: RunningSlice) -> None:
-        """A queued slice is timed from the latest that the one before it should end.
+        """A slice gets its whole budget only once the one before it is seen to end.
 
-        That cannot wait until the end is seen: on the CPU device, a thread that waits for one
-        slice joins in the work, and may not return until the next is done too.
+        On the CPU device, a thread that waits for one slice joins in the work, and may not return
+        until the next is done too. The two then share little more than one budget.
         """
         if running.block is not None and running.budget is not None:
-            self._free_from = max(self._free_from, time.monotonic()) + running.budget
-            self._alarm.set(running.block.marks, self._free_from)
+            if running is self._in_flight[0]:
+                self._due = time.monotonic() + running.budget
+            else:
+                self._due = max(self._due, time.monotonic()) + running.budget * _QUEUED_SHARE
+            self._alarm.set(running.block.marks, self._due)
 
 
 def _gave_up() -> Error:
