@@ -193,8 +193,15 @@ def _launch(
     if not size or 0 in size:
         call.enqueue(queue, order, type, Event())
         return
+    call.enqueue(queue, order, type, launch_once(call, kernel, size, group, offset))
+
+
+def launch_once(
+    call: Call, kernel: Kernel, size: Sizes, group: Sizes = (), offset: Sizes = ()
+) -> Event:
+    """Make the command that launches a kernel with the arguments that it has now."""
     row = [(checked_launch(call, kernel, size, group, offset), kernel.scalars())]
-    call.enqueue(queue, order, type, Event(Launches(call.process, row)))
+    return Event(Launches(call.process, row))
 
 
 def checked_launch(

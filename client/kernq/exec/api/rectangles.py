@@ -10,7 +10,7 @@ from kernq.exec import moves
 from kernq.exec.api.buffers import allocate
 from kernq.exec.api.calls import Call, word
 from kernq.exec.api.kernels import Kernel
-from kernq.exec.api.launches import Launches, checked_launch
+from kernq.exec.api.launches import launch_once
 from kernq.exec.api.objects import Context, Memory
 from kernq.exec.api.programs import Program
 from kernq.exec.memory import Kind
@@ -61,6 +61,6 @@ def _on_device(call: Call, context: Context, source: Rectangle, target: Rectangl
     ]
     pitches = (target.row_pitch, target.slice_pitch, source.row_pitch, source.slice_pitch)
     kernel.arguments += map(word, (*source.region[:2], *pitches))
-    row = [(checked_launch(call, kernel, (source.size,), (), ()), kernel.scalars())]
+    launch = launch_once(call, kernel, (source.size,))
     kernel.arguments = []  # They would keep their memory from being released.
-    return Event(Launches(process, row))
+    return launch

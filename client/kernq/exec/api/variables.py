@@ -6,7 +6,7 @@ from kernq.exec import moves
 from kernq.exec.api.buffers import allocate
 from kernq.exec.api.calls import U32, Call, Handler, Order, word
 from kernq.exec.api.kernels import Kernel
-from kernq.exec.api.launches import Launches, checked_launch
+from kernq.exec.api.launches import launch_once
 from kernq.exec.api.objects import Memory, Queue
 from kernq.exec.api.programs import Program
 from kernq.exec.api.transfers import at_pointer
@@ -31,8 +31,7 @@ def _access(
     kernel = Kernel(call.process, program, accessor)
     kernel.arguments = [Memory(program.context, staging, 0, range(size), 0), word(offset)]
     kernel.destroy(call.process)
-    row = [(checked_launch(call, kernel, (size,), (), ()), kernel.scalars())]
-    launch = Event(Launches(call.process, row))
+    launch = launch_once(call, kernel, (size,))
     source, target = reversed(ends) if writes else ends
     copy = moves.copy(call.peer, source, target, size)
     return moves.in_turn(copy, launch) if writes else moves.in_turn(launch, copy)
