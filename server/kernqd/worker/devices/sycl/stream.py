@@ -121,13 +121,13 @@ class Stream:
         return running
 
     def _start_clock(self, running: RunningSlice) -> None:
-        """A slice gets its whole budget only once the one before it is seen to end.
+        """Behind a slice with a budget, one gets all of its own only once that is seen to end.
 
         On the CPU device, a thread that waits for one slice joins in the work, and may not return
         until the next is done too. The two then share little more than one budget.
         """
         if running.block is not None and running.budget is not None:
-            if running is self._in_flight[0]:
+            if (oldest := self._in_flight[0]) is running or oldest.budget is None:
                 self._due = time.monotonic() + running.budget
             else:
                 self._due = max(self._due, time.monotonic()) + running.budget * _QUEUED_SHARE
