@@ -3,6 +3,7 @@
 import json
 import signal
 import warnings
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -183,6 +184,19 @@ def test_one_that_is_never_idle_is_saved_between_two_jobs(daemon, gpu):
     with pytest.warns(RuntimeWarning, match="older contents"):
         found = gpu.buffer("state").read()
     assert any(np.array_equal(found, work.expected(n)) for n in range(1, len(jobs)))
+
+
+def test_a_read_that_loses_its_worker_does_not_ask_for_the_data_again(daemon, gpu):
+    data = np.arange(1 << 20)
+    state = gpu.to_device(data).keep("state")
+    for worker in daemon.children("worker"):
+        worker.suspend()
+    with ThreadPoolExecutor() as pool:
+        reading = pool.submit(state.read)
+        assert not wait([reading], 1).done
+        kill_workers(daemon)
+        assert "buffer('state')" in failure("BUFFER_LOST", reading.result).message
+    assert_array_equal(gpu.buffer("state").read(), data)
 
 
 def test_detached_jobs_on_one_buffer_keep_their_order_through_everything(daemon, gpu):

@@ -56,9 +56,11 @@ def damage(path):
 
 
 def kill_workers(daemon):
-    before = len(daemon.events("worker died"))
-    for worker in daemon.children("worker"):
+    """Return once the daemon knows of every death, the spare worker's too."""
+    before, workers = len(daemon.events("worker died")), daemon.children("worker")
+    for worker in workers:
         worker.kill()
+    eventually(lambda: not any(worker.is_running() for worker in workers))
     eventually(lambda: daemon.events("worker died")[before:])
 
 

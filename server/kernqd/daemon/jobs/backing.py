@@ -80,13 +80,15 @@ class Backing:
             return
         if not self.label:
             raise buffer.worker.lost()
-        error = buffer.worker.lost(
-            f"The latest changes to the kept buffer {self.label.name!r} were"
-        )
-        cure = (
-            f"Open it again for what it held when it was last saved: buffer({self.label.name!r})."
-        )
-        raise Error(error.reason, f"{error.message.splitlines()[0]}\n{cure}", **error.details)
+        what = f"The latest changes to the kept buffer {self.label.name!r} were"
+        raise self.with_cure(buffer.worker.lost(what))
+
+    def with_cure(self, loss: Error) -> Error:
+        """What has been saved under a name need not be sent again after a worker's death."""
+        if not (label := self.files.label):
+            return loss
+        cure = f"Open it again for what it held when it was last saved: buffer({label.name!r})."
+        return Error(loss.reason, f"{loss.message.splitlines()[0]}\n{cure}", **loss.details)
 
     def expose(self) -> None:
         pointed_at.add(self)

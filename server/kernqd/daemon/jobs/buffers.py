@@ -171,6 +171,10 @@ class Buffer:
             await until_ready(use)
             await self.prepare(writes)
             yield
+        except Error as error:
+            if self.backing and error.reason is Reason.BUFFER_LOST and "cause" in error.details:
+                raise self.backing.with_cure(error) from None
+            raise
         finally:
             use.end()
             self.let_go()

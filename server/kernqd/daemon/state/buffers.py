@@ -69,9 +69,11 @@ class BufferFiles:
 
     async def name(self, label: Label) -> None:
         await write_head(self._path("name"), label)
+        self.label = label
 
     async def forget_name(self) -> None:
         await on_disk(self._remove, "name")
+        self.label = None
 
     def delete(self) -> None:
         """This blocks."""
