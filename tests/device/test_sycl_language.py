@@ -4,6 +4,9 @@ import numpy as np
 import pytest
 
 from kernq.errors import Error
+from kernqd.compiler.ir import spirv
+from kernqd.compiler.ir.spirv.binary import read
+from kernqd.compiler.ir.spirv.opcodes import Op
 from kernqd.compiler.languages import sycl
 from kernqd.core.planning.datatypes import declared
 from kernqd.protocol.source import Instance, Source
@@ -79,6 +82,24 @@ def test_parameters_are_exact(kernels):
         ("", "const Opaque*", "unknown", 0),
     ]
     assert kernels["cheat"].parameters[0].writable
+
+
+def test_a_bound_that_is_assumed_of_an_id_is_passed_on_to_the_driver(bench):
+    """icpx assumes one of each id. Without it, the CPU's driver gathers where it could load."""
+    body = """KERNEL(2) void turn(const int *in, int *out, int n) {
+        size_t row = get_nd_item<2>().get_global_id(0), column = get_nd_item<2>().get_global_id(1);
+        __builtin_assume(row < 48), __builtin_assume(column < 48);
+        int y = row, x = column;
+        out[y * n + x] = in[x * n + y];
+    }"""
+    made = bench.translate(f"#include <sycl/sycl.hpp>\n{HEADER}{body}")
+    given, turned = np.arange(48 * 48, dtype=np.int32).reshape(48, 48), np.zeros((48, 48), np.int32)
+    launch(bench, made, "turn", [given, turned, np.int32(48)], (48, 48), (16, 4))
+    np.testing.assert_array_equal(turned, given.T)
+
+    code = spirv.isolate(made.code, [made.kernels[0].symbol])
+    modules = read(code), read(spirv.make_sliceable(code))
+    assert [sum(i.op == Op.ASSUME_TRUE for i in module) for module in modules] == [2, 4]
 
 
 def test_every_kind_of_value_arrives(bench, features):

@@ -46,6 +46,8 @@ _SHIFTED = {BuiltIn.GlobalInvocationId: Field.FIRST_ITEM, BuiltIn.WorkgroupId: F
 _REPLACED = {BuiltIn.NumWorkgroups: Field.GROUPS, BuiltIn.GlobalSize: Field.GLOBAL_SIZE}
 _DERIVED = {BuiltIn.GlobalLinearId, BuiltIn.GlobalOffset}
 
+_Ids = dict[int, tuple[BuiltIn, int]]
+
 # Drivers also answer to functions such as get_global_id, by their mangled names.
 _ASKS_THE_DRIVER = re.compile(
     r"global_?(id|size|linear|invocation|offset)|group_?id|num_?(work)?groups"
@@ -147,6 +149,9 @@ class _Slicer:
                 terms = code.built_in(built_in)[lane], _field(code, box, _SHIFTED[built_in])[lane]
                 narrowed = tuple(code.value(op, type_id, term) for term in terms)
                 code.body.append(instruction._replace(op=Op.I_ADD, operands=narrowed))
+            elif op == Op.ASSUME_TRUE:
+                code.body.append(instruction)
+                self._assume_of_own_id(code, ids, operands[0])
             elif op == Op.FUNCTION_CALL and operands[0] in self._given_box:
                 code.body.append(instruction._replace(operands=(*operands, box)))
             elif result not in self._reads.places:
@@ -156,12 +161,9 @@ class _Slicer:
     def _saturates(self, conversion: int) -> bool:
         return bool(self._module.decorations(conversion, Decoration.SATURATED_CONVERSION))
 
-    def _ids_in(self, function: Function) -> dict[int, tuple[BuiltIn, int]]:
-        """Find the values that are plainly one lane of a shifted built-in.
-
-        One whose range the kernel assumes is left out, since the driver needs that range.
-        """
-        module, ids, triples, assumed = self._module, {}, {}, set()
+    def _ids_in(self, function: Function) -> _Ids:
+        """Find the values that are plainly one lane of a shifted built-in."""
+        module, ids, triples = self._module, {}, {}
         for instruction in function.body:
             op, operands, type_id, result = instruction
             if (place := self._reads.loaded_by(instruction)) and place.built_in in _SHIFTED:
@@ -175,9 +177,15 @@ class _Slicer:
                 condition = module.definitions.get(operands[0])
                 if condition and condition.op == Op.CONSTANT_TRUE:
                     ids[result] = ids[operands[1]]
-            elif op == Op.ASSUME_TRUE:
-                assumed.update(module.references(module.definitions[operands[0]]))
-        return {value: lane for value, lane in ids.items() if value not in assumed}
+        return ids
+
+    def _assume_of_own_id(self, code: Code, ids: _Ids, condition: int) -> None:
+        """A bound on an id holds for the driver's too, which must have it to see that ids fit."""
+        test = self._module.definitions[condition]
+        if test.op == Op.U_LESS_THAN and test.operands[0] in ids:
+            built_in, lane = ids[test.operands[0]]
+            own = code.built_in(built_in)[lane]
+            code.do(Op.ASSUME_TRUE, code.truth(test.op, own, test.operands[1]))
 
     def _read(self, code: Code, box: int, place: Place, load: Instruction) -> Instruction:
         """Return what takes the place of a load, having added to `code` all that leads up to it."""
