@@ -8,7 +8,9 @@ STUBS_TO ?= client
 
 .PHONY: setup demo test lint stubs check-stubs settings-page bench suites
 
+# Sandboxed children cannot write bytecode, so each would compile the sources anew.
 setup: .venv/installed
+	$(BIN)/python -m compileall -q client server
 
 demo: setup
 	$(BIN)/kernq demo
