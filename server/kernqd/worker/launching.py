@@ -89,13 +89,15 @@ class Launching:
                 slices.room.read(slot, data[number * size :][:size])
             held = slices.slicer.held[slots].tolist()
             groups = SavedGroups(self._loaded.build, held, slices.group_seconds, data)
-        return SavedLaunch(self._step.geometry, slices.slicer.todo, slices.slicer.done, groups)
+        slicer = slices.slicer
+        return SavedLaunch(self._step.geometry, slicer.todo, slicer.done, groups, slicer.numbering)
 
     def restore(self, saved: SavedLaunch) -> None:
         if saved.geometry != self._step.geometry:
             raise Unfit("its work-groups have another size now")
         self._slices = slices = self._slice(self._bind())
         slices.slicer.todo, slices.slicer.done = saved.todo, saved.done
+        slices.slicer.numbering = saved.numbering or slices.slicer.numbering
         if not (groups := saved.paused):
             return
         if groups.build != self._loaded.build:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from msgspec import Struct
 
+from kernqd.core.scheduling.numbering import Numbering
 from kernqd.protocol.plan import Geometry, Span
 
 
@@ -23,6 +24,7 @@ class SavedLaunch(Struct):
     todo: list[Span]  # the groups that have not begun
     done: int
     paused: SavedGroups | None
+    numbering: Numbering | None = None  # None is by whole rows
 
 
 class SavedRun(Struct):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kernqd.core.scheduling.slices import GROWTH, PATIENCE, PROBE_WAVES, Slice, Slicer
+from kernqd.core.scheduling.slices import FEW_WAVES, GROWTH, PATIENCE, PROBE_WAVES, Slice, Slicer
 from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE, MAX_FUEL, MAX_ORDERS
 from kernqd.protocol.signature import Triple
 
@@ -19,7 +19,6 @@ _FIRST_FUEL = 1 << 14
 _FIRST_LOOKS = 128
 _PACED_PATIENCE = 1.5
 _FEW = 1 / 6  # If more of its groups end in a slice, the next must be able to replace them.
-_FEW_WAVES = 16
 _FEW_SCRAPS = 4
 _CROWDED = 0.5  # of a wave
 _FREE = -1
@@ -216,7 +215,7 @@ class PausingSlicer(Slicer):
 
     def _surplus(self) -> int:
         """Count the groups to add to a slice, so that none of the device idles at its end."""
-        few = self._overfills and self._size < _FEW_WAVES * self._wave and self._clock
+        few = self._overfills and self._size < FEW_WAVES * self._wave and self._clock
         return self._size + 2 * self._wave if few else 0
 
     def _orders_in_force(self, slice: Slice) -> NDArray[np.uint32]:
@@ -262,17 +261,19 @@ class PausingSlicer(Slicer):
 
         Only a box's first group is sure to run, so after a slice in which none did, that is `low`.
         """
-        nx, ny, _ = self._groups
+        band = self.numbering.band_of(low)
+        nx, ny, high = band.width, self.numbering.groups[1], min(high, band.stop - 1)
         (max_x, max_y, max_z), most = self._max_box, min(self._max_size, MAX_ORDERS)
-        (row, x), last_row = divmod(low, nx), high // nx
+        (row, x), (last_row, _) = band.place(low), band.place(high)
         z, y = divmod(row, ny)
         if last_row > row and nx <= max_x and not self._stalled:
-            planes = min(last_row // ny - z + 1, max_z, most // (nx * ny))
-            if planes > 1 and ny <= max_y:
-                return z * nx * ny, (0, 0, z), (nx, ny, planes)
+            first = low - x - y * nx
+            planes = min(last_row // ny - z + 1, max_z, min(most, band.stop - first) // (nx * ny))
+            if planes > 1 and ny <= max_y and first >= band.start:
+                return first, (band.left, 0, z), (nx, ny, planes)
             if (rows := min(last_row - row + 1, ny - y, max_y, most // nx)) > 1:
-                return row * nx, (0, y, z), (nx, rows, 1)
-        return low, (x, y, z), (min(high - low + 1, nx - x, max_x, most), 1, 1)
+                return low - x, (band.left, y, z), (nx, rows, 1)
+        return low, (band.left + x, y, z), (min(high - low + 1, nx - x, max_x, most), 1, 1)
 
 
 def runs_of(numbers: Numbers) -> list[tuple[int, int]]:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
+from kernqd.core.scheduling.numbering import Numbering
 from kernqd.protocol.signature import Triple
 
 if TYPE_CHECKING:
@@ -22,13 +23,16 @@ PATIENCE = 2.0
 PROBE_WAVES = 32
 """A first slice has at least so many waves, if it can be ended early."""
 
+FEW_WAVES = 16
+"""In a slice of fewer, the time in which its last groups end is a large part."""
+
 _PROBE_GROUPS = 4096
 _OVERLAP_SHARE = 0.25  # of the longest wave allowed: a cancel must wait for two of these
 _FINE_SECONDS = 1e-3  # With a target below this, even less than a wave is worth a slice.
 
 
 class Slice(NamedTuple):
-    """A run of groups that forms a box. Groups are numbered with x fastest."""
+    """A run of groups that forms a box. Within it they are numbered with x fastest."""
 
     first: int
     size: int
@@ -85,7 +89,10 @@ class Slicer:
         self.total = stop - start
         self.done = 0
         self.rate = rate
-        self._groups, self._max_box, self._max_size = groups, max_box, max_size
+        self.numbering = Numbering.by_rows(groups)
+        # A span is in the numbers of whole rows, and groups that poll may rely on that order.
+        self._may_renumber = not (span or polls)
+        self._max_box, self._max_size = max_box, max_size
         self._wave, self._target, self._polls = wave, target, polls
         self.todo = [(start, stop)] if self.total else []  # sorted [start, stop) runs
         self._previous = (0, 0.0)
@@ -115,10 +122,12 @@ class Slicer:
         return self._take(self._size)
 
     def _take(self, wanted: int) -> Slice:
+        self._renumber()
         start, stop = self.todo[0]
-        if stop - start <= wanted * 1.25 and wanted > self._wave:
-            wanted = stop - start  # Leave no crumb behind.
-        origin, box = self._box(start, min(wanted, stop - start, self._max_size), stop - start)
+        available = min(stop, self.numbering.band_of(start).stop) - start
+        if available <= wanted * 1.25 and wanted > self._wave:
+            wanted = available  # Leave no crumb behind.
+        origin, box = self._box(start, min(wanted, available, self._max_size), available)
         size = math.prod(box)
         if start + size == stop:
             del self.todo[0]
@@ -126,6 +135,12 @@ class Slicer:
             self.todo[0] = (start + size, stop)
         budget = self._target * PATIENCE if size > self._wave and self._stoppable else None
         return Slice(start, size, origin, box, budget)
+
+    def _renumber(self) -> None:
+        """Once the speed is known, make square slices of the groups that come after all others."""
+        (first, stop), size = self.todo[-1], int(self.rate * self._target)
+        if self._may_renumber and stop == self.total and size >= FEW_WAVES * self._wave:
+            self.numbering = self.numbering.fitted(size, first)
 
     def finish(self, slice: Slice, seconds: float, skipped: Iterable[tuple[int, int]]) -> None:
         """Take note of an ended slice. `skipped` has [start, stop) runs, counted within it."""
@@ -184,9 +199,9 @@ class Slicer:
 
     def _box(self, start: int, wanted: int, available: int) -> tuple[Triple, Triple]:
         """Find a box of about `wanted` groups at `start`: part of a row, rows, or planes."""
-        nx, ny, _ = self._groups
-        rest, x = divmod(start, nx)
-        z, y = divmod(rest, ny)
+        band = self.numbering.band_of(start)
+        nx, ny, (row, x) = band.width, self.numbering.groups[1], band.place(start)
+        z, y = divmod(row, ny)
         max_x, max_y, max_z = self._max_box
 
         def whole(unit: int) -> int:
@@ -199,4 +214,4 @@ class Slicer:
             box = (nx, min(whole(nx), ny - y, max_y), 1)
         else:
             box = (nx, ny, min(whole(nx * ny), max_z))
-        return (x, y, z), box
+        return (band.left + x, y, z), box
