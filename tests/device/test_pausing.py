@@ -6,6 +6,7 @@ SEEDS=100-400 tries other kernels.
 import itertools
 import os
 import random
+from functools import reduce
 
 import numpy as np
 import pytest
@@ -133,6 +134,7 @@ COUNTED = [
     "for (uint i = n; i > 0; i--)",
     "for (int i = 5; n + 5 != i; i++)",
     "for (size_t i = get_global_id(0); i < 4L * n; i += get_global_size(0))",
+    "for (int i = get_global_id(0); i < 4 * n; i += get_global_size(0))",
     "for (int i = get_local_id(0); i < 4 * n; i += 4)",
     "for (int i = get_local_id(0) - 4 * n; i < 0; i += 4)",
     "for (int i = 0; i < (size_t)n && x; i++)",
@@ -170,6 +172,9 @@ def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeyp
         "for (int s = -n; s < 0; s >>= 1) out[x]++;",
         "for (uint s = out[x]; s < n; s *= 2) out[x]++;",
         "for (uint s = n; s >= out[3]; s /= 2) out[x % 3]++;",
+        "for (uint i = x; i < n; i += n - 10) out[x]++;",
+        "for (uint i = x; i < n; i += get_global_size(0) << 32) out[x]++;",
+        "for (uint i = 4 * x - 8 * n; i < 9u - n; i += 4) out[x]++;",
         "for (uint i = 0; i < get_local_id(0) << 20; i++) x = x * 3 + i;",
         "for (uint i = 0; i < (get_local_id(0) == 2 ? 1 << 30 : 4); i++) x = x * 3 + i;",
     ],
@@ -225,7 +230,7 @@ def test_a_loop_that_pays_for_its_turns_ahead_makes_each_once(cpu, loop, monkeyp
     found = []
     monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
     pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
-    assert len(found[0]) == 1
+    assert found[0]
     for n, fuel in itertools.product((0, 1, 2, 47), (1, 30, 200)):
         expected = np.arange(1, 41, dtype=np.uint32)
         for i in PAID_AHEAD[loop](n):
@@ -234,3 +239,68 @@ def test_a_loop_that_pays_for_its_turns_ahead_makes_each_once(cpu, loop, monkeyp
         pauses = pausable.run([out, np.int32(n).tobytes()], grid, itertools.repeat(fuel))
         np.testing.assert_array_equal(fetch(out, 40), expected)
         assert pauses or n < 47
+
+
+_STRIDING = {
+    "tested first": "for (T i = start; i < limit; i += step) BODY",
+    "tested last": "T i = start; do BODY while (limit > (i += step));",
+    "by a wider step": "for (T i = start; i < limit; i += wide) BODY",
+    "from anywhere by one": "for (T i = start; i < limit; i++) BODY",
+}
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "dtype", "is_common"),
+    [
+        ("tested first", "uint", np.uint32, False),
+        ("tested first", "long", np.int64, False),
+        ("tested first", "uint", np.uint32, True),
+        ("tested last", "ulong", np.uint64, False),
+        ("tested last", "int", np.int32, True),
+        ("by a wider step", "int", np.int32, False),
+        ("from anywhere by one", "int", np.int32, False),
+    ],
+)
+def test_a_striding_loop_makes_the_turns_that_it_would_unpaused(
+    cpu, shape, name, dtype, is_common, monkeypatch
+):
+    """Work-items differ in their numbers of turns, and unsigned counters wrap round."""
+    loop = _STRIDING[shape].replace("BODY", _BODY).replace("T ", f"{name} ")
+    made = cpu.translate(f"""kernel void k(global uint *out, global const {name} *counts) {{
+        uint x = get_global_id(0) + 1;
+        global const {name} *own = counts + 3 * {0 if is_common else "get_global_id(0)"};
+        {name} start = own[0], limit = own[1], step = own[2];
+        size_t wide = step + (5UL << 32);
+        {loop}
+        out[get_global_id(0)] = x;
+    }}""")
+    found = []
+    monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
+    pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
+    assert found[0]
+    chance, pauses = random.Random(shape + name), 0
+    for fuel in (1, 30, 200, MAX_FUEL) * (8 if is_common else 2):
+        loops = [_striding_loop(chance, shape, np.iinfo(dtype)) for _ in range(40)]
+        expected = []
+        for x, (_, values) in enumerate(loops[:1] * 40 if is_common else loops, 1):
+            expected.append(reduce(lambda x, i: ((x ^ x >> 7) * 2654435761 + i) % 2**32, values, x))
+        out, counts = cpu.zeros(40), cpu.upload(np.array([count for count, _ in loops], dtype))
+        pauses += pausable.run([out, counts], grid, itertools.repeat(fuel))
+        np.testing.assert_array_equal(fetch(out, 40), expected)
+    assert pauses
+
+
+def _striding_loop(chance, shape, limits):
+    """Return the start, limit and step of a loop that ends soon, and its counter's values."""
+    while True:
+        step = chance.choice([1, 3, 256, limits.max // 7, limits.max // 2 + 1, limits.max])
+        step = 1 if shape.endswith("by one") else step
+        edges = (limits.min, 0, limits.max, chance.randint(limits.min, limits.max))
+        limit = chance.choice(edges) + chance.randint(-9, 9)
+        start = limit - chance.randint(-1, 40) * step + chance.choice([0, chance.randrange(step)])
+        values, i = [], start
+        while (i < limit or (not values and shape == "tested last")) and len(values) < 99:
+            values.append(i)
+            i = i + step if limits.min else (i + step) % (limits.max + 1)
+        if len(values) < 99 and all(limits.min <= n <= limits.max for n in (start, limit, i)):
+            return (start, limit, step), values

@@ -19,7 +19,7 @@ from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.pausing import MAX_FUEL
 
 _PLENTY = MAX_FUEL + 1  # Figures are capped at this, so that no product of two overflows.
-_WIDENING = (Op.S_CONVERT, Op.U_CONVERT)
+_CONVERSIONS = (Op.S_CONVERT, Op.U_CONVERT)
 
 _U_LT, _U_LE = Op.U_LESS_THAN, Op.U_LESS_THAN_EQUAL
 _U_GT, _U_GE = Op.U_GREATER_THAN, Op.U_GREATER_THAN_EQUAL
@@ -45,7 +45,7 @@ class Count(NamedTuple):
 
     start: int
     limit: int
-    step: int
+    step: int  # It may be of a wider type than the counter.
     test: int  # the comparison's opcode, as it would be with the counter on the left
     subtracts: bool
     rises: bool
@@ -109,7 +109,7 @@ class Bounds:
         is_past = code.truth(Op.S_LESS_THAN if is_signed else Op.U_LESS_THAN, high, low)
 
         # A last step that leaves the counter's type would begin it all again.
-        bits = self._bits(count.step)
+        bits = self._bits(count.counter)
         least = -(1 << bits - 1) if is_signed else 0
         edge = code.number((least + count.rises * ((1 << bits) - 1)) % (1 << 64))
         room = code.subtract(edge, limit) if count.rises else code.subtract(limit, edge)
@@ -166,23 +166,38 @@ class Bounds:
         op = op if holds else _NEGATED.get(op, 0)
         for side, test in enumerate((op, _MIRRORED[op])) if op in _MIRRORED else ():
             counter, limit = operands[side], operands[1 - side]
-            if body.definitions[counter].op in _WIDENING:
+            if body.definitions[counter].op in _CONVERSIONS:
                 counter = body.definitions[counter].operands[0]
             for phi in body.phis(loop.head) if is_steady(limit) else ():
                 start, following = (incoming(phi)[b] for b in (body.preheader(loop), *loop.latches))
-                move, terms, _, _ = body.definitions[following]
-                if counter not in (phi.result, following) or move not in (Op.I_ADD, Op.I_SUB):
+                step, subtracts = self._step(phi.result, following)
+                if counter not in (phi.result, following) or not (step and is_steady(step)):
                     continue
-                own, step = terms[::-1] if move == Op.I_ADD and terms[1] == phi.result else terms
-                if own != phi.result or self._bits(own) < 32 or not is_steady(step):
-                    continue
-                subtracts, rises = move == Op.I_SUB, test in _LESS
+                rises = test in _LESS
                 if test == Op.I_NOT_EQUAL:
-                    if (unit := body.module.integer(step)) not in (1, (1 << self._bits(own)) - 1):
+                    if (unit := body.module.integer(step)) not in (1, (1 << self._bits(step)) - 1):
                         continue
                     rises = (unit == 1) != subtracts
                 way = test, subtracts, rises, counter == following
                 yield Count(start, limit, step, *way, phi.result, comparison, block)
+
+    def _step(self, counter: int, following: int) -> tuple[int, bool]:
+        """Return what moves a counter on, or 0, and whether it is subtracted.
+
+        The sum may be made in a wider type, as when an `int` goes by the global size.
+        """
+        definitions = self._body.definitions
+
+        def unconverted(value: int) -> int:
+            op, operands, _, _ = definitions[value]
+            return operands[0] if op in _CONVERSIONS else value
+
+        move, terms, _, total = definitions[unconverted(following)]
+        if move not in (Op.I_ADD, Op.I_SUB) or not 32 <= self._bits(counter) <= self._bits(total):
+            return 0, False
+        sides = (terms, terms[::-1])[: 1 + (move == Op.I_ADD)]
+        steps = (step for own, step in sides if unconverted(own) == counter)
+        return next(steps, 0), move == Op.I_SUB
 
     def _bits(self, value: int) -> int:
         return self._body.type_of(value).operands[0]

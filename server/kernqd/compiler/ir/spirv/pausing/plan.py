@@ -93,6 +93,10 @@ class Plan:
     def nest_of(self, label: int) -> Loop | None:
         return next((nest for nest in self.nests if label in nest.blocks), None)
 
+    def is_simple_nest(self, loop: Loop) -> bool:
+        """Tell whether a loop is a nest in lockstep, with nothing that work-items do together."""
+        return loop in self._lockstep and loop.blocks.isdisjoint(self._scopes)
+
     def _polls(self, loop: Loop) -> bool:
         body = self._body
         return loop.head in self.proven.divided and any(

@@ -37,6 +37,7 @@ class _Copy:
     counts_fuel: bool = True
     routes: dict[Loop, Variable] = field(default_factory=dict)
     cases: dict[Loop, list[int]] = field(default_factory=lambda: defaultdict(list))
+    runs: dict[Loop, Run] = field(default_factory=dict)
 
     def __call__(self, original: int) -> int:
         return self.names.get(original, original)
@@ -54,9 +55,6 @@ class Rewriter:
         self._frames = Frames(code, body, values, state, self._decorations)
         self._scheduler = Scheduler(code, body, plan, state, self._frames)
         self._phases = {stop: phase for phase in plan.phases for stop in phase.stops}
-        self._runs = runs(code, body, values, plan, bounds)
-        self._ending = {run.count.block: run for run in self._runs.values()}
-        self._tested = {run.count.comparison: run for run in self._runs.values()}
         self._heads = {loop.head: loop for loop in body.loops}
         self._openings = {label: self._new_id() for label in plan.stops}
         """Where a block's own instructions begin, after its stop."""
@@ -64,11 +62,14 @@ class Rewriter:
         lasting = {value for label in plan.stops for value in state.live[label]}
         lasting.update(each.result for _, each in body if each.op == Op.PHI)
         self._original, self._twins = _Copy(body.blocks), {}
+        self._original.runs = runs(code, body, values, plan, bounds)
         self._unchecked: dict[Loop, _Copy] = {}
         for loop in plan.twinned:
             blocks = [label for label in body.blocks if label in loop.blocks]
             own = [i.result for label in blocks for i in body.blocks[label] if i.result]
             self._twins[loop] = _Copy(blocks, {value: self._new_id() for value in own})
+            if run := self._original.runs.get(loop):
+                self._twins[loop].runs[loop] = type(run)(code, body, run.stop, run.count)
             if loop in plan.strips and loop in bounds:
                 names = {value: self._new_id() for value in own}
                 self._unchecked[loop] = _Copy(blocks, names, counts_fuel=False)
@@ -99,8 +100,8 @@ class Rewriter:
         for copy in (self._original, *self._twins.values(), *self._unchecked.values()):
             for label in copy.blocks:
                 self._write_block(copy, label)
-        for loop, run in self._runs.items():
-            self._write_gate(loop, run)
+            for loop in copy.runs:
+                self._write_gate(copy, loop)
         code.body[opening:opening] = self._frames.prologue.body
 
         header, room = body.function.header, self._scheduler.room
@@ -198,16 +199,16 @@ class Rewriter:
     def _enter(self, copy: _Copy, loop: Loop, route: int | None = None) -> None:
         if loop in copy.routes:
             copy.routes[loop].set(route or self._small(0))
-        self._code.do(Op.BRANCH, self._runs[loop].gate if loop in self._runs else copy(loop.head))
+        self._code.do(Op.BRANCH, copy.runs[loop].gate if loop in copy.runs else copy(loop.head))
 
-    def _write_gate(self, loop: Loop, run: Run) -> None:
+    def _write_gate(self, copy: _Copy, loop: Loop) -> None:
         """On a CPU, each turn up to a barrier asks from which barrier it came. This leaves two."""
+        run, read = copy.runs[loop], self._or_fixed(self._reader(self._original, set()))
         self._code.label(run.gate)
-        run.clear_sign(self._variables[run.count.counter])
-        run.begin(self._scheduler.fuel[None], self._or_fixed(self._reader(self._original, set())))
+        run.begin(self._variables[run.count.counter], self._tank(copy, run.stop), read)
         if not loop.blocks.isdisjoint(self._plan.barriers):
             self._scheduler.barrier()
-        self._code.do(Op.BRANCH, loop.head)
+        self._code.do(Op.BRANCH, copy(loop.head))
 
     def _write_block(self, copy: _Copy, label: int) -> None:
         body, code = self._body, self._code
@@ -225,11 +226,12 @@ class Rewriter:
         defined = {each.result for each in inside}
         read = self._reader(copy, defined)
         hints: list[Instruction] = []
+        tested = {run.count.comparison: run for run in copy.runs.values()}
         for instruction in inside:
             result = instruction.result
             written = self._with_inputs(instruction, read)._replace(result=copy(result))
-            if run := self._tested.get(result):
-                written = body.module.renamed(written, {read(run.count.limit): run.end.get()})
+            if run := tested.get(result):
+                written = run.test(written, read)
             (hints if written.op == Op.LOOP_MERGE else code.body).append(written)
             self._decorations.copy(result, written.result)
             if result in self._variables:
@@ -240,23 +242,24 @@ class Rewriter:
         elif last.op == Op.BRANCH:
             self._jump(copy, label, last.operands[0], read, hints)
         else:
-            run = self._ending.get(label)
+            run = next((each for each in copy.runs.values() if each.count.block == label), None)
             edges = {each: self._new_id() for each in body.flow[label] if run or body.phis(each)}
             fork = self._with_inputs(last, lambda each: edges.get(each) or read(each))
             code.body += [*hints, fork]
             for target, edge in edges.items():
                 code.label(edge)
                 if run:
-                    self._end_run(run, target, defined)
+                    self._end_run(copy, run, target, defined)
                 self._jump(copy, label, target, self._reader(copy, defined), [])
 
-    def _end_run(self, run: Run, target: int, defined: set[int]) -> None:
+    def _end_run(self, copy: _Copy, run: Run, target: int, defined: set[int]) -> None:
         """On the way out of its loop, stop instead if the run was cut short."""
-        loop, copy = run.stop.loop, self._original
-        if loop and target not in loop.blocks:
+        if (loop := run.stop.loop) and target not in loop.blocks:
             with self._code.when(run.was_cut(self._or_fixed(self._reader(copy, set())))):
                 if run.count.is_late:
                     self._move(loop.latches[0], loop.head, self._reader(copy, defined))
+                # A vectoriser would keep each work-item's last value at every turn.
+                self._variables[run.count.counter].set(run.end.get())
                 self._stop(run.stop)
 
     def _or_fixed(self, read: Reader) -> Reader:
@@ -302,7 +305,7 @@ class Rewriter:
         loop, stop = self._heads.get(target), self._plan.stops.get(target)
         if not loop:
             code.body += [*hints, Instruction(Op.BRANCH, (copy(target),))]
-        elif loop in self._runs and source in loop.blocks:
+        elif loop in copy.runs and source in loop.blocks:
             code.do(Op.BRANCH, copy(target))
         elif stop and source in loop.blocks and copy.counts_fuel:
             self._check(copy, stop, lambda: self._enter(copy, loop))
@@ -345,15 +348,17 @@ class Rewriter:
 
     def _charge(self, copy: _Copy, stop: Stop) -> int:
         """Return the fuel that is left."""
-        scheduler, strips = self._scheduler, self._plan.strips
-        tank = self._phases[stop].nest if stop.party == Party.NEST else None
-        fuel = scheduler.fuel[stop.loop if stop.loop in strips and copy is self._original else tank]
-        left = fuel.get()
-        for strip in strips:
+        left = (fuel := self._tank(copy, stop)).get()
+        for strip in self._plan.strips:
             if strip.parent is stop.loop:
-                left = scheduler.less_used(left, strip)
+                left = self._scheduler.less_used(left, strip)
         fuel.set(left := self._code.value(Op.I_SUB, self._narrow, left, self._small(stop.fuel)))
         return left
+
+    def _tank(self, copy: _Copy, stop: Stop) -> Variable:
+        if stop.loop in self._plan.strips and copy is self._original:
+            return self._scheduler.fuel[stop.loop]
+        return self._scheduler.fuel[self._phases[stop].nest if stop.party == Party.NEST else None]
 
     def _stop(self, stop: Stop) -> None:
         kept = self._state.kept[self._phases[stop]]
