@@ -30,7 +30,7 @@ from tests.support.long_work import (
 
 CHECKPOINTS = "unfinished-1/*/*/checkpoint-*[0-9]"
 GRIND = """KERNEL grind(GLOBAL volatile uint *state, uint turns, uint rounds) {
-    size_t i = get_global_id(0);
+    size_t i = get_global_id(1) * get_global_size(0) + get_global_id(0);
     for (uint turn = 0; turn < turns; turn++) {
         uint x = state[i];
         for (uint round = 0; round < rounds; round++) {
@@ -144,6 +144,17 @@ def test_a_single_long_group_goes_on_from_inside(daemon, gpu):
     assert restart(signal.SIGKILL, 300) > later
     assert not noted(job.result(), "went on from its inputs")
     assert_array_equal(state[:64], portable.churned(work.first, 500 * turns))
+
+
+def test_a_launch_in_square_slices_goes_on_with_the_groups_that_are_left(daemon, gpu):
+    work = Churning(gpu, 1.5, 1 << 20, 1)
+    grind = portable.compile(gpu, GRIND.replace("volatile ", ""))["grind"]  # or it would poll
+    state, sizes = work.first.copy(), {"global_size": (8192, 128), "local_size": (16, 1)}
+    job = grind.submit(state, 1, work.rounds, **sizes, detach=True)
+    until_done(job, 0.4)
+    daemon.restart()
+    assert noted(job.result(), "went on from its checkpoint")
+    assert_array_equal(state, work.expected())
 
 
 def test_a_checkpoint_that_another_build_wrote_is_passed_over(daemon, gpu):

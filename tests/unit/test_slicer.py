@@ -7,6 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kernqd.core.scheduling.numbering import Numbering
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import GROWTH, Slicer, WaveLimit
 from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE
@@ -37,7 +38,7 @@ def test_every_group_runs_exactly_once(
         max_box=max_box,
         max_size=max_size,
         polls=polls,
-        span=span,
+        span=span if part else None,
         wave_limit=wave_limit,
     )
     runs, flight = np.zeros(groups[::-1], int), deque()
@@ -146,13 +147,13 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
     slots = wave + 1 + chance.randrange(wave + 2)
     options = {"wave": wave, "target": target, "max_box": max_box, "max_size": max_size}
     options |= {"chains": is_ptx}
-    slicer = PausingSlicer(
-        groups, slots=slots, polls=polls, span=span, stoppable=stoppable, **options
-    )
-    numbers, lengths = (
-        np.arange(total).reshape(groups[::-1]),
-        chance.choice([[1, 1, 2, 9], [7, 12]]),
-    )
+    options |= {"span": span if part else None}
+    slicer = PausingSlicer(groups, slots=slots, polls=polls, stoppable=stoppable, **options)
+    if not (part or polls) and chance.random() < 0.7:
+        top, width = chance.randrange(groups[1] * groups[2]), chance.randint(1, groups[0])
+        slicer.numbering = Numbering(groups, top, width)
+    numbers = np.arange(total).reshape(groups[::-1])
+    lengths = chance.choice([[1, 1, 2, 9], [7, 12]])
     left = [chance.choice(lengths) for _ in range(total)]
     begun, ended, saved, flight = [], [], {}, []
     while slicer.done < slicer.total or flight:
@@ -164,13 +165,12 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
             flight.append((slicer.take(), np.flatnonzero(slicer.held < 0).tolist()))
             assert flight[-1][0].orders is not None or len(flight) == 1
         if len(flight) == 2 and flight[1][0].is_apart:
-            named = [{*(p.first + np.flatnonzero(p.orders != LEAVE))} for p, _ in flight]
+            named = [{*_inside(numbers, p)[p.orders != LEAVE]} for p, _ in flight]
             assert named[0].isdisjoint(named[1])
         piece, free = flight.pop(0)
         assert all(0 < n <= most for n, most in zip(piece.groups, max_box, strict=True))
-        box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
-        inside = numbers[box[::-1]].ravel().tolist()
-        assert inside == list(range(piece.first, piece.first + piece.size))
+        inside = _inside(numbers, piece).tolist()
+        assert len(inside) == piece.size
         skipped, paused, claimed = [], [], np.full(slots, -1)
         late = chance.choice([0, 0.5, 1]) if piece.budget else 0
         for n, group in enumerate(inside):
@@ -195,9 +195,63 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
                     claimed[slot], saved[slot] = n, group
                 paused.append(n)
         outcome = Outcome(np.array(skipped, int), np.array(paused, int), claimed)
-        slicer.settle(piece, 10 ** chance.uniform(-6, 0), outcome)
+        if slicer.may_repeat(piece, outcome.skipped, outcome.paused) and chance.random() < 0.8:
+            slicer.repeat(target)
+            flight.append((piece, free))
+        else:
+            slicer.settle(piece, 10 ** chance.uniform(-6, 0), outcome)
     assert slicer.done == slicer.total
     assert sorted(begun) == sorted(ended) == list(range(*span))
+
+
+def _inside(numbers, piece):
+    box = tuple(slice(at, at + n) for at, n in zip(piece.origin, piece.groups, strict=True))
+    return numbers[box[::-1]].ravel()
+
+
+@given(
+    groups=st.tuples(st.integers(40, 300), st.integers(20, 90), st.integers(1, 3)),
+    size=st.integers(32, 300),
+    seed=st.integers(),
+)
+def test_slices_of_a_few_rows_turn_square_once_the_speed_is_known(groups, size, seed):
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 2 * size}
+    slicer, chance = Slicer(groups, **options), random.Random(seed)
+    runs, shapes = np.zeros(math.prod(groups), int), []
+    numbers = np.arange(runs.size).reshape(groups[::-1])
+    while slicer.has_next(0):
+        shapes.append((piece := slicer.take()).groups[:2])
+        ran = chance.randint(1, piece.size) if chance.random() < 0.05 else piece.size
+        runs[_inside(numbers, piece)[:ran]] += 1
+        slicer.finish(piece, 0.02 * ran / size, [(ran, piece.size)] * (ran < piece.size))
+    assert (runs == 1).all()
+    if groups[1] >= 3 * math.isqrt(size) + 2 * size // groups[0]:
+        width, height = np.median(shapes[1:], axis=0)
+        assert width <= 2 * math.isqrt(size) + 1
+        assert height > 1
+
+
+@pytest.mark.parametrize("keeps_order", [{"polls": True}, {"span": (0, 9000)}])
+def test_tiles_and_groups_that_poll_go_by_whole_rows(keeps_order):
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 999, "rate": 10_000}
+    assert Slicer((100, 90, 1), **options).take().groups == (15, 13, 1)
+    assert Slicer((100, 90, 1), **options, **keeps_order).take().groups == (100, 2, 1)
+
+
+def test_a_slice_is_repeated_only_while_no_group_begins_or_ends():
+    options = {"wave": 2, "target": 0.02, "max_box": ANY_BOX, "max_size": 99}
+    slicer = PausingSlicer((3, 1, 1), slots=3, **options)
+    slicer.settle(slicer.take(), 0.02, Outcome(np.array([2]), np.arange(2), np.array([0, 1, -1])))
+    piece = slicer.take()
+
+    def repeats(skipped, paused):
+        return slicer.may_repeat(piece, np.array(skipped, int), np.array(paused, int))
+
+    assert repeats(skipped=[2], paused=[0, 1])
+    assert repeats(skipped=[1, 2], paused=[0])
+    assert not repeats(skipped=[2], paused=[0])
+    assert not repeats(skipped=[], paused=[0, 1])
+    assert not repeats(skipped=[], paused=[0, 1, 2])
 
 
 def test_a_paused_group_that_others_wait_for_is_not_kept_from_the_device():

@@ -7,12 +7,7 @@ import numpy as np
 from kernqd.core.scheduling.resuming import Numbers, Outcome
 from kernqd.core.scheduling.slices import Slice
 from kernqd.protocol.pausing import TAKEN, RoomLayout
-from kernqd.worker.devices.interface import (
-    MAX_STOPPABLE_GROUPS,
-    SLICES_IN_FLIGHT,
-    Pause,
-    RunningSlice,
-)
+from kernqd.worker.devices.interface import MAX_STOPPABLE_GROUPS, SLICES_IN_FLIGHT, Pause
 from kernqd.worker.heap import Heap
 
 _NO_CLAIMS: Numbers = np.empty(0, np.intp)
@@ -46,20 +41,19 @@ class Room:
         )
         return self._last
 
-    def outcome(self, slice: Slice, pause: Pause, running: RunningSlice) -> Outcome:
-        """Wait for a slice, and find out which slots its groups have claimed."""
-        skipped = running.wait()
+    def outcome(self, slice: Slice, pause: Pause, skipped: Numbers, paused: Numbers) -> Outcome:
+        """Find out which slots the groups of an ended slice have claimed."""
         if pause is self._last:
             self._last = None
         claimed = _NO_CLAIMS
-        if running.paused.size or slice.orders is not None:
+        if paused.size or slice.orders is not None:
             owners = np.zeros(self.layout.slots, np.uint32)
-            if slice.orders is None or not slice.orders[running.paused].all():
+            if slice.orders is None or not slice.orders[paused].all():
                 self.memory.read(pause.base, owners.data.cast("B"))
             claimed = owners.astype(np.intp) - pause.first_key
             claimed[claimed >= slice.size] = -1
             self._used = self._has_owners = True
-        return Outcome(skipped, running.paused, claimed)
+        return Outcome(skipped, paused, claimed)
 
     def read(self, slot: int, into: memoryview) -> None:
         self.memory.read(self.layout.offset_of(slot), into)

@@ -184,7 +184,8 @@ class Run:
             Room(self._heap, launch.room),
         )
         pause = room.pause_for(slice)
-        outcome = room.outcome(slice, pause, launch.launch.start((0, 0, 0), groups, budget, pause))
+        running = launch.launch.start((0, 0, 0), groups, budget, pause)
+        outcome = room.outcome(slice, pause, running.wait(), running.paused)
         if not (outcome.paused.size or outcome.skipped.size):
             room.close()
             return True

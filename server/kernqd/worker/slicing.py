@@ -47,7 +47,7 @@ class Slices:
                 self._start()
             if not flight:
                 return False
-            self._finish()
+            self._finish(go_on)
             going = slicer.done < slicer.total and go_on() and going and self._between(go_on)
         return True
 
@@ -70,7 +70,7 @@ class Slices:
         running = self._launch.start(slice.origin, slice.groups, slice.budget, pause)
         self._flight.append((slice, pause, running, began))
 
-    def _finish(self) -> None:
+    def _finish(self, go_on: Callable[[], bool]) -> None:
         slice, _, running, began = self._flight.popleft()
         skipped = running.wait()
         self.slicer.finish(slice, self._meter.slice_ended(began), runs_of(skipped))
@@ -117,10 +117,16 @@ class PausingSlices(Slices):
     def _pause_for(self, slice: Slice) -> Pause:
         return self.room.pause_for(slice, self.slicer.held)
 
-    def _finish(self) -> None:
+    def _finish(self, go_on: Callable[[], bool] = lambda: False) -> None:
         slice, pause, running, began = self._flight.popleft()
         assert pause
-        outcome = self.room.outcome(slice, pause, running)
+        while self.slicer.may_repeat(slice, skipped := running.wait(), running.paused):
+            if self._proof_is_due or not go_on():
+                break
+            self.slicer.repeat(self._meter.slice_ended(began))
+            began = perf_counter()
+            running = self._launch.start(slice.origin, slice.groups, slice.budget, pause)
+        outcome = self.room.outcome(slice, pause, skipped, running.paused)
         self.slicer.settle(slice, self._meter.slice_ended(began), outcome)
 
     @property

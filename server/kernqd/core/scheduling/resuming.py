@@ -176,6 +176,25 @@ class PausingSlicer(Slicer):
             fitting = self._fuel * min(GROWTH, self._target * waves / max(seconds, 1e-7))
             self._fuel = int(min(max(fitting, 1), MAX_FUEL))
 
+    def may_repeat(self, slice: Slice, skipped: Numbers, paused: Numbers) -> bool:
+        """Tell whether an ended slice can run again unsettled, since no group began or ended.
+
+        Where slices do not overlap, the device would idle while the same one is worked out anew.
+        """
+        is_timed = self._overfills and slice.budget == self._target and self.round_is_over
+        if not is_timed or slice.orders is None or slice.size > FEW_WAVES * self._wave:
+            return False
+        orders, went_on = slice.orders.tolist(), paused.tolist()
+        if not went_on or any(orders[n] == FRESH for n in went_on):
+            return False
+        accounted = {*went_on, *skipped.tolist()}
+        return all(order == LEAVE or n in accounted for n, order in enumerate(orders))
+
+    def repeat(self, seconds: float) -> None:
+        """Take note of the time of a slice that `may_repeat`."""
+        self._clock += seconds
+        self.idle_seconds += seconds
+
     def hold(self, groups: list[int], seconds: float) -> None:
         """Put groups in the first slots, as if they had paused there after so long."""
         self.held[: len(groups)] = groups

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ctypes
-import functools
 import math
 import mmap
 from collections.abc import Iterable, Sequence
@@ -142,6 +141,7 @@ class SyclLaunch:
         self._grid = grid
         self._whole: Call | None = None
         self._repeater: Repeater | None = None
+        self._latest: tuple[object, Call] | None = None  # the last slice, which may come again
         self._count = 0  # of the times that it has been enqueued
         self._stream = kernel.device.stream
         # The length of a range is what get_work_dim returns, and SYCL lists it slowest first.
@@ -157,14 +157,19 @@ class SyclLaunch:
         return info.compute_units * max(1, self._kernel.device.threads_per_unit // threads)
 
     def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
-        self._whole = self._repeater = None
+        self._whole = self._repeater = self._latest = None
         for position, value in changes:
             self._arguments[position] = value
 
     def start(
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
     ) -> RunningSlice:
-        make = functools.partial(self._call, origin, groups, pause)
+        def make(marks: Pointer) -> Call:
+            key = origin, groups, pause, marks.address
+            if not self._latest or self._latest[0] != key:
+                self._latest = key, self._call(origin, groups, pause, marks)
+            return self._latest[1]
+
         if self._kernel.sliceable:
             return self._stream.start_box(make, math.prod(groups), budget)
         return self._stream.start_whole(make(self._stream.idle_marks))
