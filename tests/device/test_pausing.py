@@ -16,6 +16,7 @@ from kernqd.compiler.ir.spirv import pausing
 from kernqd.compiler.ir.spirv.pausing import rewriting
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.runs import runs
+from kernqd.compiler.ir.spirv.pausing.strides import with_common_turns
 from kernqd.protocol.pausing import MAX_FUEL
 from tests.support import pausable_kernels as kernels
 from tests.support.pausing import Pausable
@@ -304,3 +305,41 @@ def _striding_loop(chance, shape, limits):
             i = i + step if limits.min else (i + step) % (limits.max + 1)
         if len(values) < 99 and all(limits.min <= n <= limits.max for n in (start, limit, i)):
             return (start, limit, step), values
+
+
+@pytest.mark.parametrize(
+    ("shape", "name", "dtype"),
+    [
+        ("tested first", "int", np.int32),
+        ("tested first", "ulong", np.uint64),
+        ("tested last", "uint", np.uint32),
+        ("tested last", "long", np.int64),
+        ("by a wider step", "int", np.int32),
+    ],
+)
+def test_a_short_loop_from_an_id_makes_its_common_turns_once(cpu, shape, name, dtype, monkeypatch):
+    body = "for (int k = 0; k < 2; k++) if (i % 3 != k) x = x * 31 + (uint)i;"
+    loop = _STRIDING[shape].replace("BODY", body).replace("T ", f"{name} ")
+    made = cpu.translate(f"""kernel void k(global uint *out, {name} limit, {name} step) {{
+        uint x = 1;
+        {name} start = 2 * get_global_id(0);
+        size_t wide = step;
+        for (int round = 0; round < 2; round++) {{ {loop} }}
+        out[get_global_id(0)] = x;
+    }}""")
+    peeled = []
+    monkeypatch.setattr(
+        rewriting, "with_common_turns", lambda *a: peeled.append(with_common_turns(*a)) or peeled[0]
+    )
+    pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
+    assert peeled[0]
+    limits = (0, 1, 39, 40, 79, 80, 81, 159, 160, 403, *[-5] * (name in ("int", "long")))
+    for limit, step in itertools.product(limits, (1, 7, 40, 80, 500)):
+        expected = []
+        for start in range(0, 80, 2):
+            values = [*range(start, limit, step)] or [start] * (shape == "tested last")
+            terms = [i for i in values * 2 for k in range(2) if i % 3 != k]
+            expected.append(reduce(lambda x, i: (x * 31 + i) % 2**32, terms, 1))
+        arguments = [cpu.zeros(40), dtype(limit).tobytes(), dtype(step).tobytes()]
+        assert not pausable.run(arguments, grid, itertools.repeat(MAX_FUEL))
+        np.testing.assert_array_equal(fetch(arguments[0], 40), expected, f"{limit=}, {step=}")

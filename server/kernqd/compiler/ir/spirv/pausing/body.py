@@ -80,6 +80,11 @@ class Body:
     def phis(self, label: int) -> list[Instruction]:
         return [each for each in self.blocks[label] if each.op == Op.PHI]
 
+    def is_stale_hint(self, instruction: Instruction) -> bool:
+        """Tell whether it is a hint at unrolling that names a block which cannot be reached."""
+        named = instruction.operands[:2] if instruction.op == Op.LOOP_MERGE else ()
+        return not all(label in self.blocks for label in named)
+
     def type_of(self, value: int) -> Instruction:
         return self.definitions[self.definitions[value].type]
 
@@ -140,7 +145,7 @@ class Decorations:
     """Gives a copy of an instruction the original's rounding, alignment and the like."""
 
     def __init__(self, module: Module, builder: Builder) -> None:
-        self._builder = builder
+        self._module, self._builder = module, builder
         self._of: dict[int, list[tuple[int, ...]]] = defaultdict(list)
         for decoration in module.declared(Op.DECORATE):
             self._of[decoration.operands[0]].append(decoration.operands[1:])
@@ -148,3 +153,11 @@ class Decorations:
     def copy(self, original: int, copy: int) -> None:
         for decoration in self._of.get(original, ()) if copy != original else ():
             self._builder.add(Op.DECORATE, copy, *decoration)
+
+    def renamed(self, originals: Iterable[Instruction], names: dict[int, int]) -> list[Instruction]:
+        """Copy instructions, with new names for those results and operands that `names` has."""
+        copies = []
+        for each in originals:
+            self.copy(each.result, result := names.get(each.result, each.result))
+            copies.append(self._module.renamed(each, names)._replace(result=result))
+        return copies

@@ -76,7 +76,7 @@ class Bounds:
     @property
     def are_common(self) -> bool:
         """Whether all of a group's work-items get the same bound for the kernel."""
-        terms = (count[self._strides(count) : 3] for count in self._counts.values())
+        terms = (count[self.is_stride(count) : 3] for count in self._counts.values())
         return all(map(self._varying.isdisjoint, terms))
 
     def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
@@ -99,7 +99,7 @@ class Bounds:
 
         is_signed = count.test in _SIGNED or count.test == Op.I_NOT_EQUAL
         start, limit = (widened(each, is_signed) for each in (count.start, count.limit))
-        start = code.number(0) if self._strides(count) else start
+        start = code.number(0) if self.is_stride(count) else start
         low, high = (start, limit) if count.rises else (limit, start)
         distance, two = code.subtract(high, low), code.number(2)
         if count.test == Op.I_NOT_EQUAL:  # Past its limit, it goes all the way round.
@@ -120,13 +120,13 @@ class Bounds:
         )
         return code.choose(ends, code.add(_capped(code, turns), two), code.number(_PLENTY))
 
-    def _strides(self, count: Count) -> bool:
+    def is_stride(self, count: Count) -> bool:
         """A loop that strides up from an id is counted from zero, so that a group has one bound."""
         values, (start, limit, step) = self._values, count[:3]
         if start not in self._varying or limit in self._varying or count.test not in _LESS:
             return False
-        is_stride = self._body.module.integer(step) != 1
-        return is_stride and values.is_fixed(start) and values.is_from_ids(start)
+        is_long = self._body.module.integer(step) != 1
+        return is_long and values.is_fixed(start) and values.is_from_ids(start)
 
     def _find(self, loop: Loop) -> Iterator[Count]:
         body = self._body

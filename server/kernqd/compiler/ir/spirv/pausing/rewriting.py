@@ -23,6 +23,7 @@ from kernqd.compiler.ir.spirv.pausing.plan import Party, Phase, Plan, Stop
 from kernqd.compiler.ir.spirv.pausing.runs import Reader, Run, runs
 from kernqd.compiler.ir.spirv.pausing.scheduler import ENDED, Scheduler
 from kernqd.compiler.ir.spirv.pausing.state import State
+from kernqd.compiler.ir.spirv.pausing.strides import with_common_turns
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.pausing import Frame
@@ -114,17 +115,19 @@ class Rewriter:
     def _call_if_short(self, original: Function) -> dict[int, Function]:
         """Call the original kernel, which is returned as a function with names of its own."""
         code, (_, (_, type_id), void, _) = self._code, original.header
-        names = {each.result: self._new_id() for each in original.parameters}
-        for old, new in names.items():
-            self._decorations.copy(old, new)
+        decorations, parameters = self._decorations, [each.result for each in original.parameters]
+        if quicker := with_common_turns(self._body, self._values, self._plan, self._bounds):
+            original, decorations = quicker.function, Decorations(quicker.module, code.builder)
+        own = (*parameters, *(each.result for each in original.body if each.result))
+        names = {value: self._new_id() for value in own}
         function = Function(
             Instruction(Op.FUNCTION, (Control.INLINE, type_id), void, result := self._new_id()),
-            [each._replace(result=names[each.result]) for each in original.parameters],
-            [self._body.module.renamed(each, names) for each in original.body],
+            decorations.renamed(original.parameters, names),
+            decorations.renamed(original.body, names),
         )
         needed = self._bounds.fuel(code, self._frames.fixed)
         with code.when(self._scheduler.cannot_pause(needed, self._bounds.are_common)):
-            code.value(Op.FUNCTION_CALL, void, result, *names)
+            code.value(Op.FUNCTION_CALL, void, result, *parameters)
             code.do(Op.RETURN)
         return {result: function}
 
@@ -272,7 +275,7 @@ class Rewriter:
         if op == Op.LOOP_MERGE:  # a hint at unrolling, which holds for a loop that is unchanged
             loop = self._heads.get(label)
             is_whole = loop is not None and loop.blocks.isdisjoint(self._plan.stops)
-            return is_whole and all(each in body.blocks for each in operands[:2])
+            return is_whole and not body.is_stale_hint(instruction)
         stop = self._plan.stops.get(label)
         if op == Op.CONTROL_BARRIER and stop and stop.party == Party.REST:
             return body.module.integer(operands[1]) != Scope.WORKGROUP  # the scheduler has one

@@ -18,7 +18,7 @@ from kernqd.compiler.ir.spirv.pausing.plan import Party, Plan, Stop
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.compiler.ir.spirv.writer import Writer
 
-_BELOW = (Op.S_LESS_THAN, Op.U_LESS_THAN)
+BELOW = (Op.S_LESS_THAN, Op.U_LESS_THAN)
 
 Reader = Callable[[int], int]
 
@@ -139,16 +139,16 @@ def runs(code: Writer, body: Body, values: Values, plan: Plan, bounds: Bounds) -
             continue
         is_together = stop.party == Party.GROUP or plan.is_simple_nest(loop)
         is_alone = loop.blocks & plan.stops.keys() == {loop.head}
-        if not (is_together and is_alone and _is_plain(body, values, loop, count := bounds[loop])):
+        if not (is_together and is_alone and is_plain(body, values, loop, count := bounds[loop])):
             continue
-        if body.module.integer(count.step) == 1 and count.test in (*_BELOW, Op.I_NOT_EQUAL):
+        if body.module.integer(count.step) == 1 and count.test in (*BELOW, Op.I_NOT_EQUAL):
             found[loop] = _ByOne(code, body, stop, count)
-        elif count.test in _BELOW and body.home[count.comparison] == count.block:
+        elif count.test in BELOW and body.home[count.comparison] == count.block:
             found[loop] = _ByStrides(code, body, stop, count)
     return found
 
 
-def _is_plain(body: Body, values: Values, loop: Loop, count: Count) -> bool:
+def is_plain(body: Body, values: Values, loop: Loop, count: Count) -> bool:
     """Tell whether the counter alone ends the loop, and does so between two turns."""
     exits = [label for label in loop.blocks if not loop.blocks.issuperset(body.flow[label])]
     comparison, (latch,) = body.definitions[count.comparison], loop.latches
