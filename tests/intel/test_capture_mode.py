@@ -67,6 +67,27 @@ def test_jobs_go_through_level_zero_in_the_sandbox(host, tmp_path, model, cores)
         failure("INVALID_LAUNCH", program["stage"].run, data, too_much, **size)
 
 
+def test_a_kernel_whose_pausing_crashes_the_drivers_build_runs_without_it(host, tmp_path):
+    """The compiler overflows its stack in a cycle of phis and choices."""
+    source = """kernel void search(global const int *values, global long *out) {
+        local int found;
+        long i = 0;
+        for (bool done = false; !done; i++) {
+            if (get_global_id(0) % 32 == 0) found = values[i] == 42;
+            barrier(CLK_LOCAL_MEM_FENCE);
+            done = found;
+            barrier(CLK_LOCAL_MEM_FENCE);
+        }
+        out[get_global_id(0)] = i;
+    }"""
+    host()
+    with local(tmp_path, devices="sycl:0") as gpu:
+        search = gpu.compile(source, language="opencl")["search"]
+        assert "does not build with the instructions that pausing" in search.limits().why_no_pause
+        report = search.run(np.full(9, 42, np.int32), np.zeros(32, np.int64), global_size=32)
+        assert report.slices == 1
+
+
 def test_a_python_kernel_builds_plain_and_checked(host, tmp_path):
     host()
     with local(tmp_path, devices="sycl:0") as gpu:

@@ -7,7 +7,8 @@ import subprocess
 import pytest
 
 from kernqd.compiler.ir import spirv
-from tests.support import conformance, intel
+from kernqd.protocol.pausing import Frame
+from tests.support import conformance, intel, pausable_kernels
 from tests.support.addresses import translation
 from tests.support.front_ends import bench_for, python_instance
 
@@ -82,6 +83,20 @@ def test_intels_gpu_compiler_takes_what_every_pass_writes(program, model, tmp_pa
     code = isolated(program, COMPILED[program].split())
     for name, rewrite in PASSES.items():
         assert compiles(spirv.make_plain(rewrite(code)), model, tmp_path), name
+
+
+_STRIDES = """kernel void k(global float *sums, global const float *data, int n) {
+    for (int i = get_local_id(0); i < n; i += get_local_size(0)) sums[get_global_id(0)] += data[i];
+}"""
+
+
+@pytest.mark.parametrize("seed", [None, 1, 3, 4])
+def test_both_tools_take_a_kernel_that_can_pause(seed, tmp_path):
+    made = bench_for("opencl").translate(pausable_kernels.source(seed) if seed else _STRIDES)
+    code, outcomes = spirv.make_pausable(PASSES["sliceable"](made.code))
+    assert isinstance(outcomes["k"], Frame)
+    assert run([intel.SPIRV_VAL], code, tmp_path) == (0, "")
+    assert compiles(spirv.make_plain(code), "acm-g10", tmp_path)
 
 
 def test_both_tools_can_fail(tmp_path):
