@@ -29,7 +29,7 @@ def kernel_of(python, body):
 @pytest.mark.parametrize("table", TABLES, ids=lambda table: table.name)
 def test_seeded_values(python, table):
     arguments = table.arguments()
-    is_checked = table.name.endswith(("-uint64-int64", "-complex64", "-float64-float64"))
+    is_checked = table.name.endswith(("-int64-int16", "-complex64", "-float64-float64"))
     python(table.source())["k"].run(*arguments, global_size=ROWS, checked=is_checked)
     assert table.differences(*arguments) == []
 

@@ -6,6 +6,7 @@ so that no pass has to know of them.
 
 from __future__ import annotations
 
+import functools
 import struct
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -56,6 +57,7 @@ _SECTION_OF: dict[int, int] = {op: place for place, ops in enumerate(_SECTIONS) 
 _PREAMBLE_ONLY = frozenset({*_SECTION_OF, Op.TYPE_FORWARD_POINTER})
 
 
+@functools.lru_cache(maxsize=3)  # A build asks several things of the same few forms.
 def read(code: bytes) -> Module:
     """Read untrusted bytes. Raises `COMPILE_FAILED` unless the passes can rely on the result."""
     words = _words(code)
