@@ -49,6 +49,24 @@ def test_a_cheap_sky_does_not_lead_into_a_watchdog_in_the_scene(daemon, gpu, com
     assert report.device_seconds > 1.5 * WATCHDOG
 
 
+def test_a_few_long_groups_among_square_slices_each_run_once(gpu, common):
+    source = """KERNEL k(GLOBAL uint *state, uint rounds, uint long_rounds) {
+        size_t i = get_global_id(1) * get_global_size(0) + get_global_id(0);
+        if (get_group_id(1) == 90 && get_group_id(0) % 64 == 5) rounds = long_rounds;
+        uint x = state[i];
+        for (uint round = 0; round < rounds; round++) x ^= x << 13, x ^= x >> 17, x ^= x << 5;
+        state[i] = x + 1;
+    }"""
+    rounds = portable.rounds_for(common["churn"], ITEMS, 0.5)
+    long_rounds = portable.rounds_for(common["churn"], 64, 0.2)
+    state, is_long = seeds(), np.zeros((128, 512, 16), bool)
+    is_long[90, 5::64] = True
+    sizes = {"global_size": (8192, 128), "local_size": (16, 1)}
+    portable.compile(gpu, source)["k"].run(state, rounds, long_rounds, **sizes)
+    short, long = (portable.churned(seeds(), n) for n in (rounds, long_rounds))
+    assert np.array_equal(state, np.where(is_long.ravel(), long, short))
+
+
 def test_a_range_beyond_2_to_the_32(gpu):
     source = """KERNEL far(GLOBAL ulong *out, ulong wanted) {
         if (get_global_id(0) == wanted) out[0] += get_global_id(0), out[1] += get_global_size(0);

@@ -174,6 +174,8 @@ def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeyp
         "for (uint s = out[x]; s < n; s *= 2) out[x]++;",
         "for (uint s = n; s >= out[3]; s /= 2) out[x % 3]++;",
         "for (uint i = x; i < n; i += n - 10) out[x]++;",
+        "for (int i = x; i < n; i += 9 - n) out[x]++;",
+        "uint i = out[x] - 1; do x = x * 3 + i; while (++i < -n);",
         "for (uint i = x; i < n; i += get_global_size(0) << 32) out[x]++;",
         "for (uint i = 4 * x - 8 * n; i < 9u - n; i += 4) out[x]++;",
         "for (uint i = 0; i < get_local_id(0) << 20; i++) x = x * 3 + i;",

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from kernqd.core.scheduling.numbering import Numbering
+from kernqd.core.scheduling.numbering import GroupNumbering
 from kernqd.core.scheduling.resuming import Outcome, PausingSlicer
 from kernqd.core.scheduling.slices import GROWTH, Slicer, WaveLimit
 from kernqd.protocol.pausing import FIRST_SLOT, FRESH, LEAVE
@@ -151,7 +151,7 @@ def test_every_group_begins_once_and_goes_on_from_its_own_slot(
     slicer = PausingSlicer(groups, slots=slots, polls=polls, stoppable=stoppable, **options)
     if not (part or polls) and chance.random() < 0.7:
         top, width = chance.randrange(groups[1] * groups[2]), chance.randint(1, groups[0])
-        slicer.numbering = Numbering(groups, top, width)
+        slicer.numbering = GroupNumbering(groups, top, width)
     numbers = np.arange(total).reshape(groups[::-1])
     lengths = chance.choice([[1, 1, 2, 9], [7, 12]])
     left = [chance.choice(lengths) for _ in range(total)]
@@ -252,6 +252,28 @@ def test_a_slice_is_repeated_only_while_no_group_begins_or_ends():
     assert not repeats(skipped=[2], paused=[0])
     assert not repeats(skipped=[], paused=[0, 1])
     assert not repeats(skipped=[], paused=[0, 1, 2])
+
+
+def test_a_slice_is_not_repeated_while_other_paused_groups_wait():
+    options = {"wave": 2, "target": 0.02, "max_box": (4, 1, 1), "max_size": 99}
+    slicer, first = PausingSlicer((9, 1, 1), slots=6, **options), np.array([0])
+    slicer.settle(slicer.take(), 0.02, Outcome(np.arange(1, 4), first, np.array([0, *[-1] * 5])))
+    slicer.todo = []
+    slicer.hold([0, 8], 0.02)
+    for _ in range(2):
+        piece = slicer.take()
+        assert piece.budget == 0.02
+        assert not slicer.may_repeat(piece, first[:0], first)
+        slicer.settle(piece, 0.02, Outcome(first[:0], first, np.full(6, -1)))
+
+
+def test_paused_groups_from_different_bands_go_on_together():
+    options = {"wave": 8, "target": 0.02, "max_box": ANY_BOX, "max_size": 999}
+    slicer, heavy = PausingSlicer((80, 40, 1), slots=18, **options), [*range(400, 480, 10)]
+    slicer.numbering, slicer.todo = GroupNumbering((80, 40, 1), 0, 10), []
+    slicer.hold(heavy, 1.0)
+    piece = slicer.take()
+    assert (piece.first + np.flatnonzero(piece.orders >= FIRST_SLOT)).tolist() == heavy
 
 
 def test_a_paused_group_that_others_wait_for_is_not_kept_from_the_device():

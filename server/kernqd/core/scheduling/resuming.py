@@ -36,7 +36,8 @@ class PausingSlicer(Slicer):
     """Is a plain slicer until a group pauses.
 
     Then each slice is a box round the paused groups and the fresh ones that are to fill their
-    places, with orders that say which is which.
+    places, with orders that say which is which. Those boxes go by whole rows, however the groups
+    are numbered, so that paused groups from several bands run together.
     """
 
     def __init__(
@@ -61,7 +62,7 @@ class PausingSlicer(Slicer):
         """
         super().__init__(groups, **options)
         self.held: Numbers = np.full(slots, _FREE)
-        """The group that is saved in each slot, or a negative number."""
+        """The place of the group that is saved in each slot, or a negative number."""
         self.occupied: Numbers = self.held[:0]
         """The slots that hold a group."""
         self.stepping = False
@@ -152,11 +153,11 @@ class PausingSlicer(Slicer):
         ran, ended = orders != LEAVE, orders != LEAVE
         ran[outcome.skipped] = ended[outcome.skipped] = ended[outcome.paused] = False
         fresh, resumed = orders == FRESH, orders >= FIRST_SLOT
-        self._put_back_all(slice.first + (fresh & ~ran).nonzero()[0])
+        self._put_back_all(self._places(slice, (fresh & ~ran).nonzero()[0]))
         self._last_ran[orders[resumed & ran] - FIRST_SLOT] = self._clock
         self.held[orders[resumed & ended] - FIRST_SLOT] = _FREE
         taken = outcome.claimed >= 0
-        self.held[taken] = slice.first + outcome.claimed[taken]
+        self.held[taken] = self._places(slice, outcome.claimed[taken])
         self._began[taken], self._last_ran[taken] = self._clock - seconds, self._clock
         (self.occupied,) = (self.held != _FREE).nonzero()
 
@@ -181,11 +182,12 @@ class PausingSlicer(Slicer):
 
         Where slices do not overlap, the device would idle while the same one is worked out anew.
         """
-        is_timed = self._overfills and slice.budget == self._target and self.round_is_over
+        is_timed = self._overfills and slice.budget == self._target
         if not is_timed or slice.orders is None or slice.size > FEW_WAVES * self._wave:
             return False
         orders, went_on = slice.orders.tolist(), paused.tolist()
-        if not went_on or any(orders[n] == FRESH for n in went_on):
+        names_all = sum(order >= FIRST_SLOT for order in orders) == len(self.occupied)
+        if not (went_on and names_all) or any(orders[n] == FRESH for n in went_on):
             return False
         accounted = {*went_on, *skipped.tolist()}
         return all(order == LEAVE or n in accounted for n, order in enumerate(orders))
@@ -269,10 +271,15 @@ class PausingSlicer(Slicer):
             count -= end - start
             if end < stop:
                 self.todo.insert(0, (end, stop))
-        return np.concatenate(taken)
+        return self.numbering.places_of(np.concatenate(taken))
 
-    def _put_back_all(self, groups: Numbers) -> None:
-        for start, stop in runs_of(groups):
+    def _places(self, slice: Slice, within: Numbers) -> Numbers:
+        groups = slice.first + within
+        return self.numbering.places_of(groups) if slice.orders is None else groups
+
+    def _put_back_all(self, places: Numbers) -> None:
+        (numbers := self.numbering.numbers_of(places)).sort()
+        for start, stop in runs_of(numbers):
             self._put_back(start, stop)
 
     def _box_round(self, low: int, high: int) -> tuple[int, Triple, Triple]:
@@ -280,19 +287,17 @@ class PausingSlicer(Slicer):
 
         Only a box's first group is sure to run, so after a slice in which none did, that is `low`.
         """
-        band = self.numbering.band_of(low)
-        nx, ny, high = band.width, self.numbering.groups[1], min(high, band.stop - 1)
+        nx, ny, _ = self.numbering.groups
         (max_x, max_y, max_z), most = self._max_box, min(self._max_size, MAX_ORDERS)
-        (row, x), (last_row, _) = band.place(low), band.place(high)
+        (row, x), last_row = divmod(low, nx), high // nx
         z, y = divmod(row, ny)
         if last_row > row and nx <= max_x and not self._stalled:
-            first = low - x - y * nx
-            planes = min(last_row // ny - z + 1, max_z, min(most, band.stop - first) // (nx * ny))
-            if planes > 1 and ny <= max_y and first >= band.start:
-                return first, (band.left, 0, z), (nx, ny, planes)
+            planes = min(last_row // ny - z + 1, max_z, most // (nx * ny))
+            if planes > 1 and ny <= max_y:
+                return z * nx * ny, (0, 0, z), (nx, ny, planes)
             if (rows := min(last_row - row + 1, ny - y, max_y, most // nx)) > 1:
-                return low - x, (band.left, y, z), (nx, rows, 1)
-        return low, (band.left + x, y, z), (min(high - low + 1, nx - x, max_x, most), 1, 1)
+                return row * nx, (0, y, z), (nx, rows, 1)
+        return low, (x, y, z), (min(high - low + 1, nx - x, max_x, most), 1, 1)
 
 
 def runs_of(numbers: Numbers) -> list[tuple[int, int]]:

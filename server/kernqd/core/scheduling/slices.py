@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, NamedTuple
 
-from kernqd.core.scheduling.numbering import Numbering
+from kernqd.core.scheduling.numbering import GroupNumbering
 from kernqd.protocol.signature import Triple
 
 if TYPE_CHECKING:
@@ -34,7 +34,7 @@ _FINE_SECONDS = 1e-3  # With a target below this, even less than a wave is worth
 class Slice(NamedTuple):
     """A run of groups that forms a box. Within it they are numbered with x fastest."""
 
-    first: int
+    first: int  # its first group's number, or with `orders` its place: see `numbering`
     size: int
     origin: Triple
     groups: Triple
@@ -89,7 +89,7 @@ class Slicer:
         self.total = stop - start
         self.done = 0
         self.rate = rate
-        self.numbering = Numbering.by_rows(groups)
+        self.numbering = GroupNumbering.by_rows(groups)
         # A span is in the numbers of whole rows, and groups that poll may rely on that order.
         self._may_renumber = not (span or polls)
         self._max_box, self._max_size = max_box, max_size
@@ -200,8 +200,9 @@ class Slicer:
     def _box(self, start: int, wanted: int, available: int) -> tuple[Triple, Triple]:
         """Find a box of about `wanted` groups at `start`: part of a row, rows, or planes."""
         band = self.numbering.band_of(start)
-        nx, ny, (row, x) = band.width, self.numbering.groups[1], band.place(start)
-        z, y = divmod(row, ny)
+        nx, ny = band.width, self.numbering.groups[1]
+        row, x = divmod(start - band.start, nx)
+        z, y = divmod(band.top + row, ny)
         max_x, max_y, max_z = self._max_box
 
         def whole(unit: int) -> int:

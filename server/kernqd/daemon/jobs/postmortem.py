@@ -153,7 +153,7 @@ def _watchdog(
         lines[-1] += " An index beyond the end of a local array can end so too."
     if geometry.whole:
         lines.append(
-            "A launch that runs whole cannot pause. If it is just long, let it be split, or cut "
+            "A launch that runs whole cannot pause. If it is just long, let it be sliced, or cut "
             "it into several launches."
         )
     else:

@@ -166,6 +166,8 @@ class SyclLaunch:
         self, origin: Triple, groups: Triple, budget: float | None, pause: Pause | None = None
     ) -> RunningSlice:
         def make(marks: Pointer) -> Call:
+            if not (pause and pause.has_orders):  # A launch that is kept must not hold a room.
+                return self._call(origin, groups, pause, marks)
             key = origin, groups, pause, marks.address
             if not self._latest or self._latest[0] != key:
                 self._latest = key, self._call(origin, groups, pause, marks)

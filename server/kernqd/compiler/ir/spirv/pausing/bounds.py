@@ -121,7 +121,10 @@ class Bounds:
         return code.choose(ends, code.add(_capped(code, turns), two), code.number(_PLENTY))
 
     def is_stride(self, count: Count) -> bool:
-        """A loop that strides up from an id is counted from zero, so that a group has one bound."""
+        """Tell whether a loop strides up from an id to a limit that the whole group shares.
+
+        Its turns are counted from zero, so that a group has one bound.
+        """
         values, (start, limit, step) = self._values, count[:3]
         if start not in self._varying or limit in self._varying or count.test not in _LESS:
             return False

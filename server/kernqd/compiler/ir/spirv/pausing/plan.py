@@ -94,12 +94,12 @@ class Plan:
         return next((nest for nest in self.nests if label in nest.blocks), None)
 
     def is_simple_nest(self, loop: Loop) -> bool:
-        """Tell whether a loop is a nest in lockstep, and private."""
-        return loop in self._lockstep and self.is_private(loop)
+        """Tell whether a loop is by itself a nest in lockstep, with no collective in it."""
+        return loop in self._lockstep and not self.has_collective(loop)
 
-    def is_private(self, loop: Loop) -> bool:
-        """Tell whether a loop has nothing that work-items do together."""
-        return loop.blocks.isdisjoint(self._scopes)
+    def has_collective(self, loop: Loop) -> bool:
+        """Tell whether a loop has a barrier, or anything else that work-items do together."""
+        return not loop.blocks.isdisjoint(self._scopes)
 
     def _polls(self, loop: Loop) -> bool:
         body = self._body
@@ -117,7 +117,7 @@ class Plan:
 
     def _place_checks(self, loop: Loop) -> None:
         body, fuel = self._body, self._long[loop]
-        is_collective = not self.is_private(loop)
+        is_collective = self.has_collective(loop)
         barriers = [
             label
             for label in sorted(loop.blocks & self.barriers - self._doubtful)

@@ -205,7 +205,10 @@ class Rewriter:
         self._code.do(Op.BRANCH, copy.runs[loop].gate if loop in copy.runs else copy(loop.head))
 
     def _write_gate(self, copy: _Copy, loop: Loop) -> None:
-        """On a CPU, each turn up to a barrier asks from which barrier it came. This leaves two."""
+        """Write the block that begins a run, with a barrier of its own if the loop has any.
+
+        On a CPU, each turn up to a barrier asks from which barrier it came. This leaves two.
+        """
         run, read = copy.runs[loop], self._or_fixed(self._reader(self._original, set()))
         self._code.label(run.gate)
         run.begin(self._variables[run.count.counter], self._tank(copy, run.stop), read)

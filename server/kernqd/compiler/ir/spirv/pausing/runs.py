@@ -53,7 +53,8 @@ class Run(ABC):
         """Return what takes the place of the loop's comparison."""
 
     @abstractmethod
-    def was_cut(self, read: Reader) -> int: ...
+    def was_cut(self, read: Reader) -> int:
+        """Return whether the original loop would go on, now that the run has ended."""
 
     @abstractmethod
     def _choose(self, counter: Variable, more: int, read: Reader) -> int:
@@ -84,7 +85,8 @@ class _ByOne(Run):
         start, limit, late = counter.get(), read(count.limit), self._number(count.is_late)
         turns, distance = own(Op.I_ADD, more, self._number(1)), own(Op.I_SUB, limit, start)
         if count.test != Op.I_NOT_EQUAL:
-            distance = own(Op.SELECT, code.truth(count.test, start, limit), distance, late)
+            tested = own(Op.I_ADD, start, late) if count.is_late else start
+            distance = own(Op.SELECT, code.truth(count.test, tested, limit), distance, late)
         # A counter that is tested late, and starts at its limit, goes all the way round.
         is_cut = code.less(own(Op.I_SUB, turns, late), own(Op.I_SUB, distance, late))
         self.end.set(own(Op.SELECT, is_cut, own(Op.I_ADD, start, turns), limit))
@@ -132,7 +134,7 @@ class _ByStrides(Run):
 
 
 def runs(code: Writer, body: Body, values: Values, plan: Plan, bounds: Bounds) -> dict[Loop, Run]:
-    """Find the innermost loops that count up, where all work-items will stop at the same turn."""
+    """Find the innermost loops that count up, and in which all work-items have the same fuel."""
     found: dict[Loop, Run] = {}
     for stop in plan.stops.values():
         if not (loop := stop.loop) or loop not in bounds or stop.is_meeting:

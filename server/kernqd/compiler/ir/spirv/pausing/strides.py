@@ -1,4 +1,4 @@
-"""Has a loop that strides up from an id begin with the turns that every work-item makes.
+"""Speeds up loops such as `for (i = local_id; i < limit; i += step)` in a short kernel.
 
 A vectoriser masks each turn of such a loop, as it cannot see that they end together. Here a copy
 first makes `limit / step` turns by a count that all share, and the loop itself then makes the last.
@@ -20,7 +20,10 @@ from kernqd.compiler.ir.spirv.writer import Writer
 
 
 def with_common_turns(body: Body, values: Values, plan: Plan, bounds: Bounds) -> Body | None:
-    """Return None if the kernel has no such loop. Its bounds must cover it."""
+    """Return the kernel with those copies, or None if it has no such loop.
+
+    Every long loop's limit and step must follow from parameters and ids.
+    """
     loops = [
         loop
         for loop in body.loops
@@ -28,7 +31,7 @@ def with_common_turns(body: Body, values: Values, plan: Plan, bounds: Bounds) ->
         and bounds.is_stride(bounds[loop])
         and bounds[loop].test in BELOW
         and plan.proven.is_uniform(bounds[loop].step, loop.head)
-        and plan.is_private(loop)
+        and not plan.has_collective(loop)
         and not any(child in bounds for child in loop.children)
         and is_plain(body, values, loop, bounds[loop])
     ]
@@ -100,7 +103,7 @@ class _Peeler:
         return code.value(Op.I_SUB, self._type, turns, late), takes_part
 
     def _ahead(self, value: int) -> int:
-        """Give before the loop a fixed value that it may compute inside."""
+        """Return a value for use before the loop. One that the loop computes is computed again."""
         body = self._body
         if body.home.get(value) not in self._loop.blocks:
             return value
