@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from kernqd.core.scheduling.fair import FairShare, Ticket
@@ -79,6 +79,9 @@ busy_people = st.builds(
 
 @settings(max_examples=30)
 @given(st.lists(busy_people, min_size=1, max_size=4))
+@example([Person(1, 1, 0.03), Person(2, 1, 0.004), Person(2, 1, 0.03), Person(2, 30, 0.03)])
+@example([Person(3, 30, 0.012), Person(2, 30, 0.03), Person(5, 3, 0.03), Person(3, 1, 0.012)])
+@example([Person(2, 1, 0.004), Person(3, 1, math.inf), Person(1, 3, 0.03), Person(2, 3, 0.012)])
 def test_busy_users_get_their_weights_and_nobody_starves(crowd):
     busy = simulate(dict(zip("abcd", crowd, strict=False)), seconds=16)
     weights = sum(person.weight for person in crowd)

@@ -216,7 +216,10 @@ class FairShare:
                 # A new job may be short, so it is tried at once, unless its user is ahead.
                 if not lapsed and not (ticket.fresh and lead <= 0):
                     return False
-            elif not other.waiting and other.expected_until > now and lead > self._quantum:
+            # Two users' short jobs could otherwise overlap for ever, and keep out one who is owed.
+            elif lead > self._quantum and (
+                other.wants if other.waiting else other.expected_until > now
+            ):
                 return False
         return True
 
