@@ -79,7 +79,7 @@ busy_people = st.builds(
 
 @settings(max_examples=30)
 @given(st.lists(busy_people, min_size=1, max_size=4))
-@example([Person(1, 1, 0.03), Person(2, 1, 0.004), Person(2, 1, 0.03), Person(2, 30, 0.03)])
+@example([Person(5, 1, 0.004), Person(1, 1, 0.004), Person(5, 1, 0.004)])
 @example([Person(3, 30, 0.012), Person(2, 30, 0.03), Person(5, 3, 0.03), Person(3, 1, 0.012)])
 @example([Person(2, 1, 0.004), Person(3, 1, math.inf), Person(1, 3, 0.03), Person(2, 3, 0.012)])
 def test_busy_users_get_their_weights_and_nobody_starves(crowd):
@@ -88,7 +88,15 @@ def test_busy_users_get_their_weights_and_nobody_starves(crowd):
     assert busy > 0.98 * 16
     for person in crowd:
         assert person.work / busy == pytest.approx(person.weight / weights, abs=0.03)
-        assert person.longest_gap < 0.25 * weights / person.weight
+        # Each of the others may arrive with eight slices' credit, as the lightest user counts them.
+        credits = 8 * SLICE * (weights - person.weight) / min(each.weight for each in crowd)
+        assert person.longest_gap < 0.25 * weights / person.weight + credits
+
+
+def test_short_jobs_that_keep_overlapping_do_not_shut_out_a_paused_one():
+    crowd = [Person(1, 1, 0.03), Person(2, 1, 0.004), Person(2, 1, 0.03), Person(2, 30, 0.03)]
+    simulate(dict(zip("abcd", crowd, strict=True)), seconds=4)
+    assert max(person.longest_gap for person in crowd) < 0.5
 
 
 @pytest.mark.parametrize("hangs", [False, True])

@@ -34,9 +34,8 @@ _ALIGNMENT = 128  # of the widest type, a vector of sixteen doubles
 _HUGE_BYTES = 4 << 20
 _OFTEN = 8  # launches, after which a copy of the kernel pays
 _NULL = bytes(8)
-# Between two looks at the stop signal: for a whole group, and the most for one work-item. A CPU
-# takes a few work-items at a time through that much, and the next must find their lines in cache.
-_GROUP_FUEL, _ITEM_FUEL = 1 << 24, 1 << 15
+# Between two looks at the stop signal: for a whole group, and the most for one work-item.
+_GROUP_FUEL, _ITEM_FUEL = 1 << 24, 1 << 16
 
 
 def open_device(device: DeviceInfo) -> interface.Device:

@@ -24,6 +24,8 @@ Reader = Callable[[int], int]
 
 
 class Run(ABC):
+    _PRICE = 1  # times the fuel of a turn
+
     def __init__(self, code: Writer, body: Body, stop: Stop, count: Count) -> None:
         self.stop, self.count, self._code, self._body = stop, count, code, body
         self._type = body.definitions[count.counter].type
@@ -37,7 +39,8 @@ class Run(ABC):
     def begin(self, counter: Variable, fuel: Variable, read: Reader) -> None:
         """Choose as many turns as the fuel pays for, and at least one."""
         code, narrow = self._code, self._narrow
-        zero, one, cost = (code.builder.integer(32, n) for n in (0, 1, self.stop.fuel))
+        price = self._PRICE * self.stop.fuel
+        zero, one, cost = (code.builder.integer(32, n) for n in (0, 1, price))
         left = fuel.get()
         spare = code.value(Op.I_SUB, narrow, left, one)
         is_left = code.truth(Op.S_GREATER_THAN, left, zero)
@@ -101,6 +104,10 @@ class _ByOne(Run):
 
 class _ByStrides(Run):
     """The counter may stand still or wrap round, so the run counts turns that are sure to come."""
+
+    # A CPU takes a few work-items at a time through a run, and the next must find their lines in
+    # the cache. So these runs are half as long.
+    _PRICE = 2
 
     def __init__(self, code: Writer, body: Body, stop: Stop, count: Count) -> None:
         super().__init__(code, body, stop, count)
