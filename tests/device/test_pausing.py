@@ -223,6 +223,15 @@ PAID_AHEAD = {  # each with the values of its counter, for a given n
 }
 
 
+def _with_runs(cpu, made, monkeypatch):
+    """Build a kernel, and see that some loop of it pays for its turns ahead."""
+    found = []
+    monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
+    pausable = Pausable(cpu, made)
+    assert found[0]
+    return pausable
+
+
 @pytest.mark.parametrize("loop", PAID_AHEAD)
 def test_a_loop_that_pays_for_its_turns_ahead_makes_each_once(cpu, loop, monkeypatch):
     made = cpu.translate(f"""kernel void k(global uint *out, int n) {{
@@ -230,10 +239,7 @@ def test_a_loop_that_pays_for_its_turns_ahead_makes_each_once(cpu, loop, monkeyp
         {loop}
         out[get_global_id(0)] = x;
     }}""")
-    found = []
-    monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
-    pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
-    assert found[0]
+    pausable, grid = _with_runs(cpu, made, monkeypatch), grid_of((2, 1, 1), (20, 1, 1))
     for n, fuel in itertools.product((0, 1, 2, 47), (1, 30, 200)):
         expected = np.arange(1, 41, dtype=np.uint32)
         for i in PAID_AHEAD[loop](n):
@@ -277,10 +283,7 @@ def test_a_striding_loop_makes_the_turns_that_it_would_unpaused(
         {loop}
         out[get_global_id(0)] = x;
     }}""")
-    found = []
-    monkeypatch.setattr(rewriting, "runs", lambda *a: found.append(runs(*a)) or found[-1])
-    pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
-    assert found[0]
+    pausable, grid = _with_runs(cpu, made, monkeypatch), grid_of((2, 1, 1), (20, 1, 1))
     chance, pauses = random.Random(shape + name), 0
     for fuel in (1, 30, 200, MAX_FUEL) * (8 if is_common else 2):
         loops = [_striding_loop(chance, shape, np.iinfo(dtype)) for _ in range(40)]
