@@ -1,6 +1,7 @@
 """The SYCL back end on Intel's real GPU drivers. Kernels do not run, so no result is proved."""
 
 import re
+import resource
 
 import numpy as np
 import pytest
@@ -67,8 +68,17 @@ def test_jobs_go_through_level_zero_in_the_sandbox(host, tmp_path, model, cores)
         failure("INVALID_LAUNCH", program["stage"].run, data, too_much, **size)
 
 
-def test_a_kernel_whose_pausing_crashes_the_drivers_build_runs_without_it(host, tmp_path):
-    """The compiler overflows its stack in a cycle of phis and choices."""
+@pytest.fixture(params=["usual stack", "largest stack"])
+def stack(request):
+    """Sets the limit on the stack, for the processes that a test starts."""
+    _, most = before = resource.getrlimit(resource.RLIMIT_STACK)
+    resource.setrlimit(resource.RLIMIT_STACK, (8 << 20 if "usual" in request.param else most, most))
+    yield
+    resource.setrlimit(resource.RLIMIT_STACK, before)
+
+
+def test_a_kernel_whose_pausing_breaks_the_drivers_build_runs_without_it(host, tmp_path, stack):
+    """The compiler recurses in a cycle of phis and choices, until its stack or its memory ends."""
     source = """kernel void search(global const int *values, global long *out) {
         local int found;
         long i = 0;
@@ -81,7 +91,7 @@ def test_a_kernel_whose_pausing_crashes_the_drivers_build_runs_without_it(host, 
         out[get_global_id(0)] = i;
     }"""
     host()
-    with local(tmp_path, devices="sycl:0") as gpu:
+    with local(tmp_path, devices="sycl:0", compile_memory="384MiB") as gpu:
         search = gpu.compile(source, language="opencl")["search"]
         assert "does not build with the instructions that pausing" in search.limits().why_no_pause
         report = search.run(np.full(9, 42, np.int32), np.zeros(32, np.int64), global_size=32)

@@ -110,15 +110,16 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
                 raise
             return None
 
-    loops = any(kernel.has_loops and not kernel.unsplittable for kernel in request.kernels)
-    pausable, verdicts = passes.make_pausable(sliceable) if loops else (sliceable, {})
-    frames = {symbol: each for symbol, each in verdicts.items() if isinstance(each, Frame)}
-    reasons = {symbol: each for symbol, each in verdicts.items() if isinstance(each, str) and each}
-    why = why_unsafe_to_pause(device, code) if frames else ""
-    if frames and not why and request.may_pause and (image := attempt(pausable)):
-        return Built(image, "", frames, reasons, passes.has_state(code))
-    why = why or "it does not build with the instructions that pausing adds"
-    reasons |= dict.fromkeys(frames, why)
+    why = "it does not build with the instructions that pausing adds"
+    reasons = dict.fromkeys(request.looping, why)
+    if request.looping and request.may_pause:
+        pausable, verdicts = passes.make_pausable(sliceable)
+        frames = {name: each for name, each in verdicts.items() if isinstance(each, Frame)}
+        reasons = {name: each for name, each in verdicts.items() if isinstance(each, str) and each}
+        unsafe = why_unsafe_to_pause(device, code) if frames else ""
+        if frames and not unsafe and (image := attempt(pausable)):
+            return Built(image, "", frames, reasons, passes.has_state(code))
+        reasons |= dict.fromkeys(frames, unsafe or why)
     if image := attempt(sliceable):
         return Built(image, "", why_no_pause=reasons)
     why = "it does not build with the few instructions that splitting adds"

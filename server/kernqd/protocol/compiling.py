@@ -27,7 +27,12 @@ class Build(Message, frozen=True):
     device: DeviceInfo
     virtual: bool
     options: tuple[str, ...] = ()  # the translation's `build_options`
-    may_pause: bool = True  # False once the driver has crashed on such a build
+    may_pause: bool = True  # False once such a build has crashed, or passed a cap
+
+    @property
+    def looping(self) -> list[str]:
+        """The symbols of the kernels that may have to pause."""
+        return [each.symbol for each in self.kernels if each.has_loops and not each.unsplittable]
 
 
 Request = Probe | Translate | Build

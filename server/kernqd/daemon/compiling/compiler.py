@@ -38,7 +38,7 @@ log = structlog.get_logger()
 
 class _Entry(Struct):
     outcome: Translated | Built | Failed
-    caps: Caps  # under which it was made: a cap that was hit is tried again once it is raised
+    hit: Caps | None  # the caps, if one was hit: the compile is tried again once they change
 
 
 @dataclass(eq=False)
@@ -116,7 +116,7 @@ class Compiler:
         flight = self._flights.get(name)
         joined = flight is not None
         if flight is None:
-            task = asyncio.create_task(self._obtain_somehow(user, key, request, kind, subject))
+            task = asyncio.create_task(self._obtain(user, key, request, kind, subject))
             flight = self._flights[name] = _Flight(task)
         flight.waiters += 1
         try:
@@ -128,60 +128,56 @@ class Compiler:
                 flight.task.cancel()
                 del self._flights[name]
 
-    async def _obtain_somehow(
-        self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
-    ) -> tuple[Product, bool]:
-        """A driver may crash on the code that pausing adds, and yet build the kernel without it."""
-        try:
-            return await self._obtain(user, key, request, kind, subject)
-        except Error as error:
-            crashed = error.reason is Reason.COMPILER_CRASHED
-            if (
-                not isinstance(request, Build)
-                or not crashed
-                or error.details.get("signal") == "SIGKILL"
-            ):
-                raise
-            request = structs.replace(request, may_pause=False)
-        return await self._obtain(user, key, request, kind, subject)
-
     async def _obtain(
         self, user: User, key: str, request: Translate | Build, kind: type[Product], subject: str
     ) -> tuple[Product, bool]:
         outcome = await asyncio.to_thread(self._recall, user, key)
-        stage = type(request).__name__.lower()
-        self.lookups[stage, "hit" if outcome else "miss"] += 1
+        self.lookups[_stage(request), "hit" if outcome else "miss"] += 1
         if isinstance(outcome, kind):
             return outcome, True
         if isinstance(outcome, Failed):
             error = outcome.error()
             error.details["cached"] = True
             raise error
+        hit = None
+        while True:
+            caps = self._caps
+            try:
+                product = await self._compile(user, request, kind, caps, subject)
+                break
+            except Error as error:
+                hit = caps if error.reason is Reason.COMPILE_LIMIT else None
+                if isinstance(request, Build) and _may_be_due_to_pausing(request, error):
+                    request = structs.replace(request, may_pause=False)
+                    continue
+                if error.reason in _REMEMBERED and not error.details.get("stalled"):
+                    entry = _Entry(Failed.of(error), hit)
+                    await asyncio.to_thread(self._remember, user, key, entry)
+                raise
+        await asyncio.to_thread(self._remember, user, key, _Entry(product, hit))
+        return product, False
+
+    async def _compile(
+        self, user: User, request: Translate | Build, kind: type[Product], caps: Caps, subject: str
+    ) -> Product:
         async with self._pool.borrow(None if user.key == DAEMON else user.key) as process:
-            began, result, caps = time.monotonic(), "cancelled", self._caps
+            began, result = time.monotonic(), "cancelled"
             try:
                 product = await process.ask(request, kind, caps, subject)
                 result = "ok"
             except Error as error:
                 result = error.reason
-                if error.reason in _REMEMBERED and not error.details.get("stalled"):
-                    await asyncio.to_thread(
-                        self._remember, user, key, _Entry(Failed.of(error), caps)
-                    )
                 raise
             finally:
-                seconds = round(time.monotonic() - began, 3)
+                seconds, stage = round(time.monotonic() - began, 3), _stage(request)
                 log.info("compiled", user=user.name, stage=stage, result=result, seconds=seconds)
-        await asyncio.to_thread(self._remember, user, key, _Entry(product, caps))
-        return product, False
+        return product
 
     def _recall(self, user: User, key: str) -> Translated | Built | Failed | None:
         with contextlib.suppress(MsgspecError):
             entry = msgpack.decode(self._cache.get(user.key, key) or b"", type=_Entry)
-            outcome = entry.outcome
-            hit_cap = isinstance(outcome, Failed) and outcome.reason is Reason.COMPILE_LIMIT
-            if not hit_cap or entry.caps == self._caps:
-                return outcome
+            if entry.hit in (None, self._caps):
+                return entry.outcome
         return None
 
     def _remember(self, user: User, key: str, entry: _Entry) -> None:
@@ -192,6 +188,20 @@ class Compiler:
 def build_key(program_key: str, request: Build) -> str:
     symbols = [kernel.symbol for kernel in request.kernels]
     return _digest(program_key, symbols, request.virtual, request.options)
+
+
+def _stage(request: Translate | Build) -> str:
+    return type(request).__name__.lower()
+
+
+def _may_be_due_to_pausing(request: Build, error: Error) -> bool:
+    """A driver may crash or pass a cap on the code that pausing adds, and yet build the rest.
+
+    One endless recursion does either, depending on whether the host limits the stack.
+    """
+    crashed = error.reason is Reason.COMPILER_CRASHED and error.details.get("signal") != "SIGKILL"
+    capped = error.reason is Reason.COMPILE_LIMIT and not error.details.get("stalled")
+    return request.may_pause and bool(request.looping) and (crashed or capped)
 
 
 def _digest(*parts: object) -> str:
