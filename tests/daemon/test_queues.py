@@ -153,6 +153,7 @@ def test_a_wrong_command_raises_at_once_and_spares_the_rest(daemon, reason, word
         assert words in failure(reason, wrong, queue, add, data).message
         queue.launch(add, data, 1, global_size=8)
     assert (data.read() == 3).all()
+    assert "failed" not in {job.state for job in gpu.jobs(ended=9)}  # A check is no job.
 
 
 def test_a_freed_buffer_is_refused_after_its_commands_have_run(gpu, common):

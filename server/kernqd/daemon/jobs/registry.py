@@ -48,10 +48,13 @@ class Jobs:
         self._runners: dict[Job, Runner] = {}
         self._unlogged: list[Job] = []
 
-    async def submit(self, id: str, admit: Admit, holdings: Holdings, on_credit: bool) -> Job:
+    async def submit(
+        self, id: str, admit: Admit, holdings: Holdings, *, on_credit: bool, dry_run: bool
+    ) -> Job:
         """Start a job, or return one that has ended with its refusal. One id runs once."""
         user = holdings.user
         job = Job(id, user, self._on_change)
+        job.recorded = job.unlisted = dry_run
         promised = on_credit and holdings.credit > 0
         holdings.credit -= promised
         check = self._check_open if promised else self._check_room
@@ -93,7 +96,6 @@ class Jobs:
         job.device, job.quiet, job.owner = script.device.info.id, request.quiet, holdings
         job.chunked = request.chunked
         job.kernel = request.label or (script.entries[0].kernel.name if script.entries else "")
-        job.recorded = job.unlisted = request.dry_run
         job.weigh(batch.weight)
         spool = Spool(job, batch, folder, self.stores, self.kept) if folder else None
         runner = self._runners[job] = Runner(job, holdings, batch, spool, self._settings)
@@ -206,7 +208,7 @@ class Jobs:
 
     def _refuse(self, job: Job, error: Error) -> Job:
         # Past the rate, refusals are not worth a row each. Nor may one replace a result's.
-        job.recorded = error.reason is Reason.QUEUE_FULL or self.results.has(job.user.key, job.id)
+        job.recorded |= error.reason is Reason.QUEUE_FULL or self.results.has(job.user.key, job.id)
         job.end(error)
         return job
 

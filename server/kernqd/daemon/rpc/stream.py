@@ -259,7 +259,9 @@ class ClientStream:
             client.follow(past := Job(id, client.user, lambda job: None))
             past.end(Error(Reason.NOT_FOUND, "The queue has ended, or has had no first batch."))
         elif not job:
-            job = await self._jobs.submit(id, admission, client, message.on_credit)
+            job = await self._jobs.submit(
+                id, admission, client, on_credit=message.on_credit, dry_run=message.dry_run
+            )
             if message.on_credit:
                 self._on_credit[job] = None
             client.follow(job)
