@@ -18,6 +18,8 @@ from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.runs import runs
 from kernqd.compiler.ir.spirv.pausing.strides import with_common_turns
 from kernqd.protocol.pausing import MAX_FUEL
+from kernqd.worker.devices.sycl import device
+from kernqd.worker.devices.sycl.calls import Call
 from tests.support import pausable_kernels as kernels
 from tests.support.pausing import Pausable
 from tests.support.prebuilt import prebuilding, spirv_of
@@ -159,6 +161,39 @@ def test_a_counted_loop_runs_unchecked_only_while_it_is_short(cpu, loop, monkeyp
         assert bool(pausable.run(paused, grid, itertools.repeat(2000))) == is_long
         pausable.run_whole(whole, grid)
         np.testing.assert_array_equal(fetch(paused[0], 4), fetch(whole[0], 4))
+
+
+@pytest.mark.parametrize(
+    ("turns", "has_short_form"),
+    [
+        ("n", True),
+        ("n + get_local_size(0) + get_num_groups(0)", True),
+        ("n + 64 * get_group_id(0)", False),
+        ("n + 16 * get_global_id(0)", False),
+    ],
+)
+def test_a_launch_turns_to_the_short_form_only_if_no_group_can_pause(
+    cpu, turns, has_short_form, monkeypatch
+):
+    made = cpu.translate(f"""__attribute__((reqd_work_group_size(4, 1, 1)))
+    kernel void k(global uint *out, int n) {{
+        local uint seeds[4];
+        seeds[get_local_id(0)] = get_global_id(0) + 1;
+        barrier(CLK_LOCAL_MEM_FENCE);
+        uint x = seeds[3 - get_local_id(0)];
+        for (int i = 0; i < {turns}; i++) x = (x ^ x >> 7) * 2654435761u + i;
+        out[get_global_id(0)] = x;
+    }}""")
+    pausable, grid, used = Pausable(cpu, made), grid_of((16, 1, 1), (4, 1, 1)), []
+    assert pausable.frame.has_short_form == has_short_form
+    monkeypatch.setattr(device, "Call", lambda *a: used.append(a[1]) or Call(*a))
+    for n, is_short in ((20, has_short_form), (1500, False)):
+        used.clear()
+        paused, whole = ([cpu.zeros(64), np.int32(n).tobytes()] for _ in range(2))
+        assert bool(pausable.run(paused, grid, itertools.repeat(2000))) != is_short
+        assert [each is pausable.kernel.short_form for each in (used[0], used[-1])] == [0, is_short]
+        pausable.run_whole(whole, grid)
+        np.testing.assert_array_equal(fetch(paused[0], 64), fetch(whole[0], 64))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,9 @@ STOP = 0
 
 ANY = 64
 
+SHORT = 65
+"""Set by a kernel whose short form will do for this launch: see `kernqd.protocol.pausing`."""
+
 FIRST_GROUP = 128
 """From here on, one byte for each group of the slice, x fastest."""
 

@@ -17,6 +17,9 @@ the group, so that all its work-items find the same one. If none is free it runs
 has paused sets its mark to `marks.PAUSED`, and sets `marks.ANY`. The host frees the slots of groups
 that have ended, and does not clear them. In PTX, a group that has ended may be told to go on from
 its slot, and then does nothing.
+
+In SPIR-V a kernel may have a *short form*: a second entry point, without the last two parameters,
+that never pauses. The kernel sets `marks.SHORT` if no group of the launch would use up its fuel.
 """
 
 from __future__ import annotations
@@ -32,6 +35,8 @@ FRESH, LEAVE, FIRST_SLOT = range(3)
 
 TAKEN = 0xFFFF_FFFF
 """The host writes this for the owner of a slot that is in use. No key is near it."""
+
+SHORT_SUFFIX = "__kernq_short"  # after the kernel's symbol
 
 MAX_FUEL = 1 << 30
 MAX_ORDERS = 1 << 16
@@ -66,6 +71,7 @@ class Frame(Struct, frozen=True):
     tied: tuple[int, ...] = ()  # the parameters that, even so, must keep their values
     scratch_bytes: int = 0  # local memory that it needs after the launch's own, or it never pauses
     reads_clock: bool = False  # so a loop may end though its turns change nothing
+    has_short_form: bool = False
 
     def slot_bytes(self, group_size: int, local_sizes: Sequence[int]) -> int:
         """`local_sizes` are those of the local memory that the launch asks for."""

@@ -25,6 +25,11 @@ class Marks:
     def set_stop(self, stop: bool) -> None:
         self._bytes[marks.STOP] = stop
 
+    def take_short(self) -> bool:
+        """Tell whether the kernel has said that its short form will do, and wipe that."""
+        said, self._bytes[marks.SHORT] = self._bytes[marks.SHORT], 0
+        return bool(said)
+
     def take(self, groups: int) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """Return the groups that a finished slice left out and those that paused, and wipe both."""
         if not self._bytes[marks.ANY]:

@@ -1,7 +1,8 @@
-"""Has Intel's CPU driver inline the helpers that it would otherwise get wrong.
+"""Tells Intel's CPU driver which helpers to inline, where its own choice would go wrong.
 
 Its vectoriser scrambles the lanes of a 3-vector that crosses a call, by value or behind a pointer.
-And it sizes a kernel's stack without its helpers' arrays.
+It sizes a kernel's stack without its helpers' arrays. And it does not vectorise a kernel into which
+the loop that claims a slot for pausing has been inlined.
 """
 
 from __future__ import annotations
@@ -14,6 +15,7 @@ from kernqd.compiler.ir.spirv import graph
 from kernqd.compiler.ir.spirv.demands import frame_sizes, uses_sub_groups
 from kernqd.compiler.ir.spirv.module import Function, Instruction, Module
 from kernqd.compiler.ir.spirv.opcodes import SCALAR_CODE, Control, Mode, Op, Storage
+from kernqd.compiler.ir.spirv.writer import Library
 
 _LARGE_FRAME = 8 << 10  # The stack has 1 MiB to spare, for as many as 64 work-items at once.
 _MAX_INLINED = 100_000  # instructions, beyond which a build takes minutes
@@ -28,8 +30,14 @@ def with_safe_calls(module: Module) -> Module:
     else:
         module = _unvectorised(module)
     inlined -= {entry.function for entry in module.entry_points}
-    functions = {key: _inline(f) if key in inlined else f for key, f in module.functions.items()}
-    return replace(module, functions=functions)
+    controls = {
+        key: Control.DONT_INLINE
+        for key, function in module.functions.items()
+        if module.names.get(key, "").startswith(Library.PREFIX)
+        and function.header.operands[0] == Control.NONE
+    } | dict.fromkeys(inlined, Control.INLINE)
+    changed = {key: _with_control(module.functions[key], each) for key, each in controls.items()}
+    return replace(module, functions=module.functions | changed)
 
 
 def _passing_triples(module: Module, callers: flow.Graph) -> set[int]:
@@ -76,6 +84,6 @@ def _unvectorised(module: Module) -> Module:
     return replace(module, preamble=[*kept, *hints])
 
 
-def _inline(function: Function) -> Function:
+def _with_control(function: Function, control: Control) -> Function:
     header = function.header
-    return replace(function, header=header._replace(operands=(Control.INLINE, header.operands[1])))
+    return replace(function, header=header._replace(operands=(control, header.operands[1])))

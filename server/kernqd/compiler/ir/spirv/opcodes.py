@@ -422,6 +422,7 @@ SUB_GROUP_BUILT_INS = frozenset({*_span(36, 41), *_span(4416, 4420)})
 class Control(IntEnum):
     """Bits of a function's header."""
 
+    NONE = 0x0
     INLINE = 0x1
     DONT_INLINE = 0x2
     PURE = 0x4

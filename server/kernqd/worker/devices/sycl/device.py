@@ -95,7 +95,7 @@ class SyclModule:
         self._sliceable = sliceable
 
     def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel:
-        return Kernel(self._device, self._program, signature, self._sliceable, frame is not None)
+        return Kernel(self._device, self._program, signature, self._sliceable, frame)
 
     def variable(self, symbol: str) -> Memory:
         raise Error(
@@ -114,14 +114,17 @@ class Kernel:
         program: Program,
         signature: Signature,
         sliceable: bool,
-        pausable: bool,
+        frame: Frame | None,
     ) -> None:
         self.device = device
         self.handle = handle = program.kernel(signature.symbol)
         self._program = program  # keeps the code alive
-        self.sliceable, self.pausable, self.has_loops = sliceable, pausable, signature.has_loops
+        self.sliceable, self.pausable, self.has_loops = sliceable, bool(frame), signature.has_loops
+        self.short_form = None
+        if frame and frame.has_short_form:
+            self.short_form = program.kernel(signature.symbol + pausing.SHORT_SUFFIX)
         self.limits = KernelLimits(
-            max_group=handle.work_group_size,
+            max_group=min(each.work_group_size for each in (handle, self.short_form or handle)),
             # The multiple that the drivers say they prefer is the same whatever the kernel.
             group_multiple=handle.max_sub_group_size if device.info.is_gpu else device.vector_width,
             local_bytes=signature.local_bytes,
@@ -142,6 +145,7 @@ class SyclLaunch:
         self._whole: Call | None = None
         self._repeater: Repeater | None = None
         self._latest: tuple[object, Call] | None = None  # the last slice, which may come again
+        self._is_short = False  # the kernel has said that its short form will do
         self._count = 0  # of the times that it has been enqueued
         self._stream = kernel.device.stream
         # The length of a range is what get_work_dim returns, and SYCL lists it slowest first.
@@ -158,6 +162,7 @@ class SyclLaunch:
 
     def change(self, changes: Iterable[tuple[int, bytes]]) -> None:
         self._whole = self._repeater = self._latest = None
+        self._is_short = False
         for position, value in changes:
             self._arguments[position] = value
 
@@ -172,9 +177,11 @@ class SyclLaunch:
                 self._latest = key, self._call(origin, groups, pause, marks)
             return self._latest[1]
 
-        if self._kernel.sliceable:
-            return self._stream.start_box(make, math.prod(groups), budget)
-        return self._stream.start_whole(make(self._stream.idle_marks))
+        if not self._kernel.sliceable:
+            return self._stream.start_whole(make(self._stream.idle_marks))
+        running = self._stream.start_box(make, math.prod(groups), budget)
+        running.on_short = self._note_short if pause else None
+        return running
 
     def enqueue(self, positions: Sequence[int], rows: Rows) -> None:
         if self._repeater:
@@ -191,6 +198,9 @@ class SyclLaunch:
             sizes = dict(zip(positions, map(len, rows[0]), strict=True))
             self._repeater = Repeater(self._stream, kernel.handle, call, sizes, kernel.has_loops)
 
+    def _note_short(self) -> None:
+        self._is_short = True
+
     def _call(self, origin: Triple, groups: Triple, pause: Pause | None, marks: Pointer) -> Call:
         kernel, grid, values = self._kernel, self._grid, self._arguments.copy()
         items = [groups[axis] * grid.local_size[axis] for axis in self._axes]
@@ -199,6 +209,8 @@ class SyclLaunch:
             values += [spirv_slice.pack(origin, *shape), marks]
         elif groups != grid.groups or math.prod(items) != math.prod(grid.global_size):
             raise ValueError("a kernel that is not sliceable can be neither split nor padded")
+        if pause and self._is_short and not pause.has_orders:
+            return Call(kernel.device.queue, kernel.short_form, values, items, self._local_size)
         if kernel.sliceable and kernel.pausable:
             fuel = min(_GROUP_FUEL // math.prod(grid.local_size), _ITEM_FUEL)
             fields = (*(pause.fields(fuel) if pause else NO_PAUSE), *self._local_sizes)

@@ -40,6 +40,7 @@ class RunningSlice:
     groups: int
     budget: float | None
     paused: NDArray[np.intp] = field(default_factory=lambda: marks.NO_GROUPS)
+    on_short: Callable[[], None] | None = None  # called if the kernel's short form will do
 
     def wait(self) -> NDArray[np.intp]:
         return self.stream.finish(self)
@@ -109,6 +110,8 @@ class Stream:
             return marks.NO_GROUPS
         running.block.marks.set_stop(False)
         self._free.append(running.block)
+        if running.block.marks.take_short() and running.on_short:
+            running.on_short()
         skipped, running.paused = running.block.marks.take(running.groups)
         return skipped
 

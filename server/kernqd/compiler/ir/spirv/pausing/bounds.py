@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from kernqd.compiler.ir.flow import Loop
-from kernqd.compiler.ir.spirv.opcodes import Op
+from kernqd.compiler.ir.spirv.built_ins import built_in_variables
+from kernqd.compiler.ir.spirv.opcodes import BuiltIn, Op
 from kernqd.compiler.ir.spirv.pausing.body import Body, incoming
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.compiler.ir.spirv.writer import Writer
@@ -78,6 +79,19 @@ class Bounds:
         """Whether all of a group's work-items get the same bound for the kernel."""
         terms = (count[self.is_stride(count) : 3] for count in self._counts.values())
         return all(map(self._varying.isdisjoint, terms))
+
+    @property
+    def are_launch_wide(self) -> bool:
+        """Whether all of a launch's groups do."""
+        body, built_ins = self._body, built_in_variables(self._body.module)
+        pending = [value for c in self._counts.values() for value in c[self.is_stride(c) : 3]]
+        seen = set(pending)
+        while pending:
+            if self._values.is_computed(value := pending.pop()):
+                pending += (inputs := set(body.inputs(body.definitions[value])) - seen)
+                seen |= inputs
+        # The launch's other sizes are in a parameter by now.
+        return all(built_ins[each] == BuiltIn.WorkgroupSize for each in seen & built_ins.keys())
 
     def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
         """Write the bound for a loop, or for the kernel. `read` gives a value of the kernel's."""

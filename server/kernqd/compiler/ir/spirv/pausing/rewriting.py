@@ -22,8 +22,8 @@ from kernqd.compiler.ir.spirv.pausing.frames import Frames, Variable
 from kernqd.compiler.ir.spirv.pausing.plan import Party, Phase, Plan, Stop
 from kernqd.compiler.ir.spirv.pausing.runs import Reader, Run, runs
 from kernqd.compiler.ir.spirv.pausing.scheduler import ENDED, Scheduler
+from kernqd.compiler.ir.spirv.pausing.short import ShortForm
 from kernqd.compiler.ir.spirv.pausing.state import State
-from kernqd.compiler.ir.spirv.pausing.strides import with_common_turns
 from kernqd.compiler.ir.spirv.pausing.values import Values
 from kernqd.compiler.ir.spirv.writer import Writer
 from kernqd.protocol.pausing import Frame
@@ -82,7 +82,7 @@ class Rewriter:
             for value in sorted(lasting - self._hoisted)
         }
 
-    def rewrite(self, original: Function) -> tuple[dict[int, Function], Frame]:
+    def rewrite(self, short: ShortForm | None) -> tuple[dict[int, Function], Frame]:
         """Return the kernel and the functions that it newly calls."""
         body, code = self._body, self._code
         code.label(self._new_id())
@@ -90,7 +90,7 @@ class Rewriter:
         opening = len(code.body)
         resumptions = {phase: self._new_id() for phase in self._plan.phases}
         self._scheduler.read_order()
-        called = self._call_if_short(original) if self._bounds.cover_kernel else {}
+        called = self._call_if_short(short) if short else {}
         self._scheduler.write(body.entry, resumptions)
         for stop in self._plan.stops.values():
             for loop in self._way_to(stop):
@@ -112,24 +112,16 @@ class Rewriter:
         called |= room.functions
         return called | {header.result: replace(function, body=ordered)}, room.frame
 
-    def _call_if_short(self, original: Function) -> dict[int, Function]:
-        """Call the original kernel, which is returned as a function with names of its own."""
-        code, (_, (_, type_id), void, _) = self._code, original.header
-        decorations, parameters = self._decorations, [each.result for each in original.parameters]
-        if quicker := with_common_turns(self._body, self._values, self._plan, self._bounds):
-            original, decorations = quicker.function, Decorations(quicker.module, code.builder)
-        own = (*parameters, *(each.result for each in original.body if each.result))
-        names = {value: self._new_id() for value in own}
-        function = Function(
-            Instruction(Op.FUNCTION, (Control.INLINE, type_id), void, result := self._new_id()),
-            decorations.renamed(original.parameters, names),
-            decorations.renamed(original.body, names),
-        )
+    def _call_if_short(self, short: ShortForm) -> dict[int, Function]:
+        code, function = self._code, short.copy(Control.INLINE)
         needed = self._bounds.fuel(code, self._frames.fixed)
         with code.when(self._scheduler.cannot_pause(needed, self._bounds.are_common)):
-            code.value(Op.FUNCTION_CALL, void, result, *parameters)
+            if short.suits_whole_launches:
+                self._scheduler.room.mark_short()
+            parameters = (each.result for each in self._body.function.parameters)
+            code.value(Op.FUNCTION_CALL, function.header.type, function.header.result, *parameters)
             code.do(Op.RETURN)
-        return {result: function}
+        return {function.header.result: function}
 
     def _way_to(self, stop: Stop) -> list[Loop]:
         return [loop for loop in self._body.loops_around(stop.block) if loop is not stop.loop]

@@ -89,13 +89,18 @@ class Room:
             key = code.add(self.field(Field.FIRST_KEY), self._group())
             numbers = ((code.word, each) for each in (self.field(Field.SLOTS), key))
             arguments = [(self._bytes, self._room), *numbers]
-            # Intel's CPU driver would not vectorise a kernel that had this loop inlined.
-            control = Control.DONT_INLINE
-            order.set(self._library.call(code, _claim, code.word, arguments, control, _claim))
+            # Intel's GPU compiler gives a kernel with a call only 8 lanes. For CPUs, see `calls`.
+            order.set(self._library.call(code, _claim, code.word, arguments, Control.NONE, _claim))
         with code.when(code.negate(code.equals(order.get(), pausing.FRESH))):
             own = code.add(self._group(), code.number(marks.FIRST_GROUP))
             for offset, mark in ((own, marks.PAUSED), (code.number(marks.ANY), 1)):
                 code.do(Op.STORE, self._at(self._marks, offset), builder.integer(8, mark))
+
+    def mark_short(self) -> None:
+        code = self._code
+        with code.when(code.equals(self._group(), 0)):
+            mark = self._at(self._marks, code.number(marks.SHORT))
+            code.do(Op.STORE, mark, code.builder.integer(8, 1))
 
     def transfer(self, order: int, saves: bool) -> None:
         """Have the whole group copy its state to the slot that `order` names, or from it."""
