@@ -13,7 +13,7 @@ import pytest
 
 from kernqd.compiler import child, retarget
 from kernqd.compiler.ir.spirv import pausing
-from kernqd.compiler.ir.spirv.pausing import rewriting
+from kernqd.compiler.ir.spirv.pausing import rewriting, short
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.runs import runs
 from kernqd.compiler.ir.spirv.pausing.strides import with_common_turns
@@ -369,7 +369,7 @@ def test_a_short_loop_from_an_id_makes_its_common_turns_once(cpu, shape, name, d
     }}""")
     peeled = []
     monkeypatch.setattr(
-        rewriting, "with_common_turns", lambda *a: peeled.append(with_common_turns(*a)) or peeled[0]
+        short, "with_common_turns", lambda *a: peeled.append(with_common_turns(*a)) or peeled[0]
     )
     pausable, grid = Pausable(cpu, made), grid_of((2, 1, 1), (20, 1, 1))
     assert peeled[0]

@@ -129,8 +129,8 @@ class Link:
                     self._greet("", _HELLO_SECONDS)
                 except BrokenError as broken:
                     raise broken.verdict or self.channel.unreachable(broken.cause) from None
-                self._reader = threading.Thread(target=self._read, name="kernq", daemon=True)
-                self._reader.start()
+                (reader := threading.Thread(target=self._read, name="kernq", daemon=True)).start()
+                self._reader = reader  # `close` may join it at any moment.
             return self.client_id
 
     def follow(

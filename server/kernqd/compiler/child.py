@@ -110,7 +110,7 @@ def _rewrite_and_assemble(request: Build, code: bytes) -> Built:
                 raise
             return None
 
-    why = "it does not build with the instructions that pausing adds"
+    why = "it does not build with the instructions that pausing adds, or not within the caps"
     reasons = dict.fromkeys(request.looping, why)
     if request.looping and request.may_pause:
         pausable, verdicts = passes.make_pausable(sliceable)

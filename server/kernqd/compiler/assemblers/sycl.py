@@ -11,6 +11,7 @@ from kernqd.compiler.assemblers import too_much_private
 from kernqd.compiler.ir import spirv
 from kernqd.compiler.ir.spirv.demands import Demands
 from kernqd.protocol.hardware import DeviceInfo
+from kernqd.protocol.pausing import SHORT_SUFFIX
 from kernqd.worker.devices.sycl.building import Program, image_of
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
 
@@ -38,7 +39,8 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
             raise _recursion(device, demands.recursive, log) from None
         raise
     for symbol in symbols:
-        _check_private(device, symbol, program.kernel(symbol), demands)
+        for entry in spirv.entry_points(code) & {symbol, symbol + SHORT_SUFFIX}:
+            _check_private(device, symbol, program.kernel(entry), demands)
     return image
 
 

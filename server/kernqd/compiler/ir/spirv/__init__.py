@@ -30,6 +30,10 @@ def signatures(code: bytes) -> list[Signature]:
     return signature.signatures(read(code))
 
 
+def entry_points(code: bytes) -> set[str]:
+    return {entry.symbol for entry in read(code).entry_points}
+
+
 def has_state(code: bytes) -> bool:
     return signature.has_state(read(code))
 

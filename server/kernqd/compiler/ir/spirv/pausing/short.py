@@ -9,7 +9,7 @@ from __future__ import annotations
 
 from kernqd.compiler.ir.spirv.demands import uses_sub_groups
 from kernqd.compiler.ir.spirv.module import EntryPoint, Function, Instruction
-from kernqd.compiler.ir.spirv.opcodes import EXECUTION_MODES, Control, Op
+from kernqd.compiler.ir.spirv.opcodes import EXECUTION_MODES, GROUP_ARITHMETIC, Control, Op
 from kernqd.compiler.ir.spirv.pausing.body import Body, Decorations
 from kernqd.compiler.ir.spirv.pausing.bounds import Bounds
 from kernqd.compiler.ir.spirv.pausing.plan import Plan
@@ -26,8 +26,9 @@ class ShortForm:
         self._function = quicker.function if quicker else original
         self._module, self._builder = (quicker or body).module, body.builder
         self._decorations = Decorations(self._module, self._builder)
-        # The two entry points may get sub-groups of different sizes.
-        self.suits_whole_launches = bounds.are_launch_wide and not uses_sub_groups(body.module)
+        # The two entry points may get different numbers of lanes, which a group's sums go by too.
+        sees_lanes = uses_sub_groups(body.module) or any(i.op in GROUP_ARITHMETIC for _, i in body)
+        self.suits_whole_launches = bounds.are_launch_wide and not sees_lanes
 
     def copy(self, control: Control) -> Function:
         """Return it as a function with names of its own."""
