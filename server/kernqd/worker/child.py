@@ -8,7 +8,6 @@ import socket
 import threading
 import time
 import traceback
-import zlib
 from typing import cast
 
 from kernq.errors import Error, Reason
@@ -153,12 +152,12 @@ class RunServer:
 
     def _load(self, request: m.Load) -> m.Loaded:
         module = self._heap.device.load(request.image, request.sliceable)
-        build, kernels = zlib.crc32(request.image), {}
+        kernels = {}
         for signature in request.kernels:
             frame = request.frames.get(signature.symbol)
             kernel = module.kernel(signature, frame)
             kernels[signature.symbol] = LoadedKernel(
-                kernel, signature, frame, request.stateful, build
+                kernel, signature, frame, request.stateful, module.checksum
             )
         self._modules[request.module] = module
         self._kernels |= {(request.module, symbol): loaded for symbol, loaded in kernels.items()}

@@ -33,7 +33,7 @@ class LoadedKernel:
     signature: Signature
     frame: Frame | None  # None if it cannot pause
     stateful: bool  # its program has global variables that can change
-    build: int  # a checksum of the image that it was loaded from
+    build: int  # its module's checksum
     items_per_second: float = 0.0  # when it last ran
     values: object = None  # what it was passed by value then
 

@@ -1,4 +1,4 @@
-"""A trial of the SYCL driver's build. dpctl cannot hand back machine code."""
+"""A trial of the SYCL driver's build."""
 
 from __future__ import annotations
 
@@ -6,20 +6,24 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec import structs
+
 from kernq.errors import Error, Reason
 from kernqd.compiler.assemblers import too_much_private
 from kernqd.compiler.ir import spirv
 from kernqd.compiler.ir.spirv.demands import Demands
 from kernqd.protocol.hardware import DeviceInfo
 from kernqd.protocol.pausing import SHORT_SUFFIX
-from kernqd.worker.devices.sycl.building import Program, image_of
+from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
+from kernqd.worker.devices.sycl.images import Image, host_digest
+from kernqd.worker.devices.sycl.machine_code import machine_code_of
 
 _CPU_LANES = 16  # at least so many work-items share a thread's stack
 
 
 def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence[str]) -> bytes:
-    """Try the build. The image holds the SPIR-V itself, which the worker's driver builds again."""
+    """Try the build, and return an encoded `Image`. A GPU's worker must build it again."""
     queue, demands = _trial_queue(device), spirv.demands_of(original)
     _check_sub_groups(device, demands, queue.sycl_device.sub_group_sizes)
     symbols = [signature.symbol for signature in spirv.signatures(original)]
@@ -30,7 +34,7 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
     if demands.recursive or (demands.uses_sub_groups and not device.is_gpu):
         options = [option for option in options if option != "-cl-opt-disable"]
     code = spirv.make_plain(code)
-    image = image_of(code if device.is_gpu else spirv.for_the_cpu_driver(code), options)
+    image = Image(code if device.is_gpu else spirv.for_the_cpu_driver(code), " ".join(options))
     try:
         program = Program(queue, image)
     except Error as error:
@@ -41,7 +45,10 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
     for symbol in symbols:
         for entry in spirv.entry_points(code) & {symbol, symbol + SHORT_SUFFIX}:
             _check_private(device, symbol, program.kernel(entry), demands)
-    return image
+    if not device.is_gpu:
+        built = machine_code_of(program.kernel(symbols[0]))
+        image = structs.replace(image, machine_code=built, made_for=host_digest())
+    return image.encode()
 
 
 def _check_sub_groups(device: DeviceInfo, demands: Demands, sizes: list[int]) -> None:

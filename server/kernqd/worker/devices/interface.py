@@ -161,6 +161,9 @@ class Kernel(Protocol):
 
 
 class DeviceModule(Protocol):
+    checksum: int
+    """Modules with the same one save their paused groups alike."""
+
     def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel: ...
 
     def variable(self, symbol: str) -> Memory:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import zlib
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -41,6 +42,7 @@ class CudaModule:
     def __init__(
         self, device: DeviceInfo, heap: Heap, lanes: Lanes, image: bytes, sliceable: bool
     ) -> None:
+        self.checksum = zlib.crc32(image)
         self._device = device
         self._heap = heap
         self._context = heap.context

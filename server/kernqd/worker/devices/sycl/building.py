@@ -5,45 +5,31 @@ from __future__ import annotations
 import ctypes
 import re
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
 from kernq.errors import Error, Reason
 from kernqd.protocol.diagnostics import compile_failed
 from kernqd.worker.devices.sycl.discovery import runtime
-from kernqd.worker.devices.sycl.native import LevelZeroModule, is_level_zero
+from kernqd.worker.devices.sycl.images import Image, host_digest
+from kernqd.worker.devices.sycl.machine_code import program_from
+from kernqd.worker.devices.sycl.native import LevelZeroModule, drop_spare_references, is_level_zero
 
 _ALL_DEVICES = 0xFFFFFFFF
 _DEVICE_NAME = 0x102B
 _BUILD_LOG = 0x1183
 _MAX_LISTED = 64
 _PROGRESS = re.compile(r"^(?:[\w ]+ (?:started|done)|Options used .*|remark: .*)\n", re.MULTILINE)
-_SPIRV_MAGIC = b"\x03\x02\x23\x07"
-
-
-def image_of(code: bytes, options: Sequence[str]) -> bytes:
-    """Put the driver's options ahead of the SPIR-V, so that every build of it gets them."""
-    return " ".join(options).encode() + code
 
 
 class Program:
     """Machine code, which the driver keeps for as long as this object lives."""
 
-    def __init__(self, queue: Any, image: bytes) -> None:
-        start = max(image.find(_SPIRV_MAGIC), 0)
-        options, code = image[:start], image[start:]
-        programs, device = runtime().program, queue.sycl_device
-        try:
-            self._program = programs.create_program_from_spirv(queue, code, options.decode())
-        except programs.SyclProgramCompilationError:
-            name = device.name.strip()
-            log = _PROGRESS.sub("", _driver_log(name, code, options))
-            summary = (
-                f"The driver of {name} could not build the kernel. Look for a feature that the "
-                "device lacks, or for large private or local arrays, or choose another device."
-            )
-            raise compile_failed(log, summary) from None
+    def __init__(self, queue: Any, image: Image) -> None:
+        is_built = image.machine_code and image.made_for == host_digest()
+        loaded = program_from(image.machine_code, queue) if is_built else None
+        self._program, device = loaded or _build(queue, image), queue.sycl_device
         self._module = LevelZeroModule(self._program) if is_level_zero(device) else None
         if self._module:
             weakref.finalize(self, self._module.destroy).atexit = False
@@ -56,7 +42,23 @@ class Program:
             raise Error(Reason.COMPILE_FAILED, message, log="", unlinked=True)
         if self._module:
             self._module.adopt(kernel)
+        else:
+            drop_spare_references(kernel)
         return kernel
+
+
+def _build(queue: Any, image: Image) -> Any:
+    programs = runtime().program
+    try:
+        return programs.create_program_from_spirv(queue, image.spirv, image.options)
+    except programs.SyclProgramCompilationError:
+        name = queue.sycl_device.name.strip()
+        log = _PROGRESS.sub("", _driver_log(name, image.spirv, image.options.encode()))
+        summary = (
+            f"The driver of {name} could not build the kernel. Look for a feature that the "
+            "device lacks, or for large private or local arrays, or choose another device."
+        )
+        raise compile_failed(log, summary) from None
 
 
 def _driver_log(device_name: str, code: bytes, options: bytes) -> str:

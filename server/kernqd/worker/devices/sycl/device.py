@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import math
 import mmap
+import zlib
 from collections.abc import Iterable, Sequence
 from typing import cast
 
@@ -26,6 +27,7 @@ from kernqd.worker.devices.interface import (
 from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.calls import Call, Pointer, Value
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
+from kernqd.worker.devices.sycl.images import Image
 from kernqd.worker.devices.sycl.memory import HostMover, Memory, Mover, QueueMover
 from kernqd.worker.devices.sycl.repeating import Repeater
 from kernqd.worker.devices.sycl.stream import RunningSlice, Stream
@@ -77,7 +79,7 @@ class Device:
         return memory
 
     def load(self, image: bytes, sliceable: bool) -> SyclModule:
-        return SyclModule(self, Program(self.queue, image), sliceable)
+        return SyclModule(self, Image.decode(image), sliceable)
 
     def share(self, memory: memoryview) -> None:
         """dpctl cannot prepare memory that it did not allocate."""
@@ -89,9 +91,10 @@ class Device:
 
 
 class SyclModule:
-    def __init__(self, device: Device, program: Program, sliceable: bool) -> None:
+    def __init__(self, device: Device, image: Image, sliceable: bool) -> None:
+        self.checksum = zlib.crc32(image.options.encode() + image.spirv)
         self._device = device
-        self._program = program
+        self._program = Program(device.queue, image)
         self._sliceable = sliceable
 
     def kernel(self, signature: Signature, frame: Frame | None = None) -> Kernel:

@@ -11,7 +11,7 @@ from kernq.errors import Error, Reason
 _Handle = ctypes.c_void_p
 
 # dpctl's references point to SYCL objects, and the pinned runtime exports these methods of theirs.
-_SYCL = "libsycl.so.9"
+SYCL = "libsycl.so.9"
 _DEVICE_HANDLE = "_ZNK4sycl3_V16device9getNativeEv"
 _KERNEL_HANDLE = "_ZNK4sycl3_V16kernel9getNativeEv"
 _QUEUE_HANDLE = "_ZNK4sycl3_V15queue9getNativeERi"
@@ -22,6 +22,7 @@ _ZE_DEVICE_PROPERTIES, _ZE_INTEGRATED = 3, 1
 _ZE_ANY_ALLOCATION = 0b111  # host, device and shared
 _CL_HOST_UNIFIED_MEMORY = 0x1035
 _CL_QUEUE_CONTEXT, _CL_QUEUE_DEVICE = 0x1090, 0x1091
+_CL_KERNEL_REFERENCE_COUNT, _CL_KERNEL_PROGRAM = 0x1192, 0x1194
 _CL_QUEUE_THREAD_LOCAL_EXEC = ctypes.c_uint64(1 << 31)  # of cl_intel_exec_by_local_thread
 
 
@@ -77,16 +78,39 @@ def kernel_handle(kernel: Any) -> _Handle:
     return _call(_KERNEL_HANDLE, kernel.addressof_ref())
 
 
+def program_of(kernel: Any) -> _Handle:
+    """Return an OpenCL kernel's program, with no reference of its own."""
+    handle, program, size = kernel_handle(kernel), _Handle(), ctypes.c_size_t(8)
+    opencl().clGetKernelInfo(handle, _CL_KERNEL_PROGRAM, size, ctypes.byref(program), None)
+    opencl().clReleaseKernel(handle)
+    return program
+
+
+def drop_spare_references(kernel: Any) -> None:
+    """In making an OpenCL kernel, dpctl takes one to it and one to its program, and loses both."""
+    handle, count, size = kernel_handle(kernel), ctypes.c_uint(), ctypes.c_size_t(4)
+    opencl().clGetKernelInfo(handle, _CL_KERNEL_REFERENCE_COUNT, size, ctypes.byref(count), None)
+    opencl().clReleaseKernel(handle)
+    if count.value > 2:  # SYCL's, and this call's
+        opencl().clReleaseProgram(program_of(kernel))
+        opencl().clReleaseKernel(handle)
+
+
 def queue_handle(queue: Any) -> _Handle:
-    method = ctypes.CFUNCTYPE(_Handle, _Handle, _Handle)((_QUEUE_HANDLE, ctypes.CDLL(_SYCL)))
+    method = ctypes.CFUNCTYPE(_Handle, _Handle, _Handle)((_QUEUE_HANDLE, ctypes.CDLL(SYCL)))
     return _Handle(method(queue.addressof_ref(), ctypes.byref(ctypes.c_int())))
+
+
+def context_and_device(queue: _Handle) -> tuple[_Handle, _Handle]:
+    context, device, size = _Handle(), _Handle(), ctypes.c_size_t(ctypes.sizeof(_Handle))
+    for name, into in (_CL_QUEUE_CONTEXT, context), (_CL_QUEUE_DEVICE, device):
+        opencl().clGetCommandQueueInfo(queue, name, size, ctypes.byref(into), None)
+    return context, device
 
 
 def calling_thread_queue(beside: _Handle) -> _Handle:
     """Make a queue whose commands run at once on the caller's thread. It is null if none can."""
-    context, device, size = _Handle(), _Handle(), ctypes.c_size_t(ctypes.sizeof(_Handle))
-    for name, into in (_CL_QUEUE_CONTEXT, context), (_CL_QUEUE_DEVICE, device):
-        opencl().clGetCommandQueueInfo(beside, name, size, ctypes.byref(into), None)
+    context, device = context_and_device(beside)
     return _Handle(
         opencl().clCreateCommandQueue(context, device, _CL_QUEUE_THREAD_LOCAL_EXEC, None)
     )
@@ -96,11 +120,12 @@ def calling_thread_queue(beside: _Handle) -> _Handle:
 def opencl() -> ctypes.CDLL:
     library = ctypes.CDLL("libOpenCL.so.1")
     library.clCloneKernel.restype = library.clCreateCommandQueue.restype = _Handle
+    library.clCreateProgramWithBinary.restype = _Handle
     return library
 
 
 def _call(method: str, this: int | _Handle) -> _Handle:
-    return _Handle(ctypes.CFUNCTYPE(_Handle, _Handle)((method, ctypes.CDLL(_SYCL)))(this))
+    return _Handle(ctypes.CFUNCTYPE(_Handle, _Handle)((method, ctypes.CDLL(SYCL)))(this))
 
 
 @functools.cache
