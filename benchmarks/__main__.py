@@ -12,7 +12,7 @@ from benchmarks.harness.rows import Results, between_markers, every_figure, merg
 from benchmarks.subjects import HEADLINES, NAMES, OVERHEAD
 
 _ROOT = Path(__file__).parents[1]
-_SECONDS = {"sycl": 1300, "cuda": 450}
+_SECONDS = {"sycl": 1600, "cuda": 450}
 
 
 def main() -> int:
@@ -22,7 +22,7 @@ def main() -> int:
     add("--backend", choices=_SECONDS, default="cuda" if shutil.which("nvidia-smi") else "sycl")
     add("--quick", action="store_true", help="small sizes, only to see that it all works")
     add("--out", type=Path, default=_ROOT / ".venv/benchmarks", metavar="DIR")
-    add("--seconds", type=float, help="the most for the whole run: 1300 on sycl, 450 on cuda")
+    add("--seconds", type=float, help="the most for the whole run: 1600 on sycl, 450 on cuda")
     add("--render", nargs="+", type=Path, metavar="JSON", help="write them into docs/benchmarks.*")
     options = parser.parse_args()
     names = [n for name in options.names for n in (OVERHEAD if name == "overhead" else [name])]

@@ -53,7 +53,7 @@ def _compare(bench, served, private, title, kernel, size, group, at_most):
     if bench.backend == "sycl":  # A CPU's threads sleep between launches, and may wake elsewhere.
         scale = turns / (turns // pieces * pieces)
         contenders["cut"] = lambda: scale * sum(cut(turns // pieces) for _ in range(pieces))
-    times = interleave(contenders, bench.pick(sycl=7, cuda=3, quick=1))
+    times = interleave(contenders, bench.pick(sycl=15, cuda=3, quick=1))
     require(np.allclose(ours.result(), theirs.result(), rtol=1e-3, atol=1e-3))
     note = f"{turns:,} turns, {ours.reports[-1].slices} slices"
     beside = bench.runtime, times["theirs"]

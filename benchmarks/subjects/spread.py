@@ -107,7 +107,7 @@ def _beside_tiles(bench, kernel):
 
     rounds = calibrate(partial(timed, tiled), 16, bench.pick(sycl=4, cuda=3.5, quick=0.1))
     ways = {way.__name__: partial(trial, way, rounds) for way in (tiled, by_files)}
-    times = interleave(ways, bench.pick(sycl=3, cuda=2, quick=1))
+    times = interleave(ways, bench.pick(sycl=5, cuda=2, quick=1))
     work, peer = f"A long launch over {source.nbytes >> 20} MiB through Dask", "`tiled=True`"
     beside = peer, times["tiled"]
     bench.record(f"{work}, file to file", "s", times["by_files"], *beside, at_most=1.15)

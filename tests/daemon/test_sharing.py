@@ -113,9 +113,19 @@ def test_contexts_count_against_the_device(ada):
 
 
 def test_a_worker_over_host_memory_is_ended(lab, ada):
+    """A worker on the CPU fits the least cap, so there a private array takes it over."""
+    source = """KERNEL hoard(GLOBAL int *out) {
+        volatile int own[1 << 24];
+        for (int i = 0; i < 1 << 27; i++) own[(i * 1024u) % (1 << 24)] = i;
+        out[get_global_id(0)] = own[out[0]];
+    }"""
     ada.zeros(1, np.int32)
     lab.reload(host_memory="1MiB")
-    error = eventually(lambda: _error_of(long_job(ada, time_limit=2)))
+    if ada.devices()[0].is_gpu:
+        error = eventually(lambda: _error_of(long_job(ada, time_limit=2)))
+    else:
+        hoard = portable.compile(ada, source)["hoard"]
+        error = _error_of(hoard.submit(np.zeros(2, np.int32), global_size=2, local_size=1))
     assert error.reason in ("MEMORY_LIMIT", "BUFFER_LOST")
     assert "host_memory" in error.message
 
