@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from tests.support import languages, portable
-from tests.support.daemon import eventually, failure
+from tests.support.daemon import eventually, failure, freeze
 from tests.support.portable import blow_up, fresh
 
 CONSTANT = '#include "lib/value.h"\nKERNEL put(GLOBAL int *out) { out[0] = VALUE * SCALE; }'
@@ -103,7 +103,7 @@ def test_time_that_a_compile_waits_for_a_busy_host_does_not_count(daemon, gpu, i
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(failure, "COMPILE_LIMIT", portable.compile, gpu, text)
         (compiler,) = eventually(lambda: [c for c in idle if c.cpu_times().user > idle[c] + 0.03])
-        compiler.suspend()
+        freeze(compiler)
         if not is_stalled:
             assert not wait([outcome], timeout=1.5 * cap).done
             compiler.resume()

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 
 import kernq
 from tests.support import cli, portable
-from tests.support.daemon import eventually, failure
+from tests.support.daemon import eventually, failure, freeze
 from tests.support.long_work import (
     Churning,
     assert_nothing_is_held,
@@ -189,8 +189,7 @@ def test_one_that_is_never_idle_is_saved_between_two_jobs(daemon, gpu):
 def test_a_read_that_loses_its_worker_does_not_ask_for_the_data_again(daemon, gpu):
     data = np.arange(1 << 20)
     state = gpu.to_device(data).keep("state")
-    for worker in daemon.children("worker"):
-        worker.suspend()
+    freeze(*daemon.children("worker"))
     with ThreadPoolExecutor() as pool:
         reading = pool.submit(state.read)
         assert not wait([reading], 1).done

@@ -6,7 +6,7 @@ import pytest
 import kernq
 from tests.support import languages, portable
 from tests.support.daemon import failure
-from tests.support.portable import churned, rounds_for
+from tests.support.portable import churned, outlast
 
 SYCL = """#include <sycl/sycl.hpp>
 namespace ext = sycl::ext::oneapi;
@@ -45,12 +45,16 @@ def sycl(gpu):
 
 
 def test_sycl_a_million_items_far_longer_than_the_watchdog(daemon, sycl):
-    state = np.arange(1, (1 << 20) + 1, dtype=np.uint32)
-    rounds = rounds_for(sycl["churn"], len(state), 4)
+    seeds = np.arange(1, (1 << 20) + 1, dtype=np.uint32)
+
+    def run(rounds):
+        report = sycl["churn"].run(state := seeds.copy(), rounds, 0, global_size=len(seeds))
+        np.testing.assert_array_equal(state, churned(seeds, rounds))
+        return report
+
+    run(1)
     daemon.reload(watchdog_seconds=0.6)
-    expected = churned(state, rounds)
-    assert sycl["churn"].run(state, rounds, 0, global_size=len(state)).device_seconds > 1.2
-    np.testing.assert_array_equal(state, expected)
+    outlast(2.4, run)
 
 
 def test_sycl_counting_in_local_memory_in_the_largest_group(sycl):

@@ -6,7 +6,7 @@ import pytest
 import kernq
 from tests.support import conformance, languages, portable
 from tests.support.daemon import failure
-from tests.support.portable import churned, wait_for
+from tests.support.portable import churned, outlast, wait_for
 
 WATCHDOG = 0.25
 FOREVER = 1 << 60
@@ -68,33 +68,39 @@ def seeds(count):
 
 
 def turns_for(run, seconds):
-    turns = 1000
-    while (took := run(turns).device_seconds) < 0.1:
-        turns *= 4
-    return int(turns * seconds / took) + 1
+    turns, report = outlast(0.1, run)
+    return int(turns * seconds / report.device_seconds) + 1
 
 
 def test_one_work_item_runs_for_ten_times_the_watchdog(daemon, long):
-    turns = turns_for(lambda n: long["chain"].run(seeds(1), n, global_size=1), 12 * WATCHDOG)
+    job = state = None
+
+    def run(turns):
+        nonlocal job, state
+        job = long["chain"].submit(state := seeds(1), turns, global_size=1)
+        return job.result()
+
+    run(1)
     daemon.reload(watchdog_seconds=WATCHDOG)
-    job = long["chain"].submit(state := seeds(1), turns, global_size=1)
-    report = job.result()
+    turns, report = outlast(10 * WATCHDOG, run)
     np.testing.assert_array_equal(state, churned(seeds(1), turns))
-    assert report.device_seconds > 4 * WATCHDOG > 4 * report.longest_slice_seconds
+    assert report.longest_slice_seconds < WATCHDOG
     (warning,) = [event.text for event in job.events() if event.kind == "warning"]
     assert "One work-group has run for more than" in warning
 
 
 def test_so_does_one_group_with_barriers_in_its_loop(daemon, long, language):
-    def run(turns, state):
-        tile = [kernq.Local(64, np.uint32)] * (language == "python")
+    state, tile = seeds(64), [kernq.Local(64, np.uint32)] * (language == "python")
+
+    def run(turns):
+        state[:] = seeds(64)
         return long["ring"].run(state, turns, *tile, global_size=64, local_size=64)
 
-    turns = turns_for(lambda n: run(n, seeds(64)), 12 * WATCHDOG)
+    run(1)
     daemon.reload(watchdog_seconds=WATCHDOG)
-    report = run(turns, state := seeds(64))
+    turns, report = outlast(10 * WATCHDOG, run)
     np.testing.assert_array_equal(state, churned(np.roll(seeds(64), -turns), turns))
-    assert report.device_seconds > 4 * WATCHDOG > 4 * report.longest_slice_seconds
+    assert report.longest_slice_seconds < WATCHDOG
 
 
 @pytest.mark.parametrize("way", ["plain", "checked", "tiled", "queued", "padded"])

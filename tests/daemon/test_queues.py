@@ -147,13 +147,15 @@ def test_commands_start_without_a_wait_and_a_dropped_queue_ends(daemon, gpu, com
 def test_a_wrong_command_raises_at_once_and_spares_the_rest(daemon, reason, words, wrong):
     gpu = daemon.connect()
     add, data = portable.compile(gpu)["add"], gpu.zeros(8, np.int32)
+    earlier = {job.id for job in gpu.jobs()}
     with gpu.queue() as queue:
         queue.launch(add, data, 1, global_size=8)
         queue.launch(add, data, 1, global_size=8, local_size=4)
         assert words in failure(reason, wrong, queue, add, data).message
         queue.launch(add, data, 1, global_size=8)
     assert (data.read() == 3).all()
-    assert "failed" not in {job.state for job in gpu.jobs(ended=9)}  # A check is no job.
+    states = {job.state for job in gpu.jobs(ended=9) if job.id not in earlier}
+    assert "failed" not in states  # A check is no job.
 
 
 def test_a_freed_buffer_is_refused_after_its_commands_have_run(gpu, common):

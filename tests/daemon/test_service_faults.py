@@ -14,7 +14,7 @@ import pytest
 
 import kernq
 from tests.support import portable
-from tests.support.daemon import environment, eventually, failure
+from tests.support.daemon import environment, eventually, failure, freeze
 
 SAY = r"""KERNEL say(int tag) { printf("%d:%0997d\n", tag, (int)get_global_id(0)); }"""
 
@@ -103,8 +103,7 @@ def test_a_worker_that_hangs_outside_a_launch_is_ended(new_daemon, request_):
     daemon = new_daemon(watchdog_seconds=0.5, stall_seconds=0.5).start()
     gpu = daemon.connect()
     buffer = gpu.to_device(np.ones(8))
-    for worker in daemon.children("worker"):
-        worker.suspend()
+    freeze(*daemon.children("worker"))
     call = buffer.read if request_ == "read" else lambda: gpu.zeros(8, "f4")
     assert "stopped answering" in failure("BUFFER_LOST", call).message
 
@@ -113,8 +112,7 @@ def test_a_worker_that_never_takes_up_a_launch_is_ended(new_daemon):
     daemon = new_daemon(watchdog_seconds=0.5).start()
     kernel = portable.compile(daemon.connect(), "KERNEL k() {}")["k"]
     kernel.run(global_size=1)
-    for worker in (workers := daemon.children("worker")):
-        worker.suspend()
+    freeze(*(workers := daemon.children("worker")))
     failure("WATCHDOG", kernel.run, global_size=1)
     for spare in workers:
         with contextlib.suppress(psutil.NoSuchProcess):

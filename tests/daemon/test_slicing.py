@@ -9,7 +9,7 @@ import pytest
 
 from tests.support import portable
 from tests.support.daemon import ROOT, environment, eventually, failure
-from tests.support.portable import churned, long_job, rounds_for, wait_for
+from tests.support.portable import churned, long_job, outlast, rounds_for, wait_for
 
 WATCHDOG = 0.6
 ITEMS = 1 << 20
@@ -20,14 +20,19 @@ def seeds(count=ITEMS):
 
 
 def test_a_launch_many_times_longer_than_the_watchdog_finishes(daemon, common):
-    rounds = rounds_for(common["churn"], ITEMS, 8 * WATCHDOG)
+    job = state = None
+
+    def run(rounds):
+        nonlocal job, state
+        job = common["churn"].submit(state := seeds(), rounds, 0, global_size=ITEMS)
+        return job.result()
+
+    run(1)
     daemon.reload(watchdog_seconds=WATCHDOG)
-    state = seeds()
-    job = common["churn"].submit(state, rounds, 0, global_size=ITEMS)
-    fractions = [event.fraction for event in job.events() if event.kind == "progress"]
-    report = job.result()
+    rounds, report = outlast(5 * WATCHDOG, run)
     np.testing.assert_array_equal(state, churned(seeds(), rounds))
-    assert report.device_seconds > 2 * WATCHDOG > 2 * report.longest_slice_seconds
+    assert report.longest_slice_seconds < WATCHDOG
+    fractions = [event.fraction for event in job.events() if event.kind == "progress"]
     assert len(fractions) > 3
     assert fractions == sorted(fractions)
     assert fractions[-1] == 1

@@ -1,5 +1,6 @@
 """A real `kernqd serve`, with its log at hand."""
 
+import contextlib
 import json
 import os
 import signal
@@ -36,6 +37,19 @@ def eventually(condition, seconds=30):
         assert time.monotonic() < deadline, "it never came true"
         time.sleep(0.02)
     return value
+
+
+def freeze(*processes):
+    """Stop them, and wait for every thread. On a busy host some run on for milliseconds."""
+
+    def are_still():
+        threads = (psutil.Process(thread.id) for each in processes for thread in each.threads())
+        with contextlib.suppress(psutil.NoSuchProcess):  # A thread has just ended.
+            return all(thread.status() == psutil.STATUS_STOPPED for thread in threads)
+
+    for process in processes:
+        process.suspend()
+    eventually(are_still)
 
 
 def failure(reason, call, *args, **keywords):

@@ -1,6 +1,8 @@
 """Kernels that are written once, and compiled as OpenCL C on SYCL and as CUDA C++ on CUDA."""
 
+import math
 import uuid
+from collections import defaultdict
 
 import numpy as np
 
@@ -67,6 +69,8 @@ KERNEL hang(GLOBAL volatile int *flag) { while (flag[0] == 0) {} }
 KERNEL crash(ulong address) { *(GLOBAL volatile int *)address = 1; }
 """
 
+_paces = defaultdict(list)  # of `churn`, in rounds a second, by device and number of work-items
+
 
 def language_of(gpu):
     return "cuda" if gpu.devices()[0].id.startswith("cuda") else "opencl"
@@ -108,14 +112,30 @@ def churned(state, rounds):
     return state + 1
 
 
+def outlast(seconds, run):
+    """Call `run` with ever more work, until it takes that long. Return the last work and report."""
+    work = 64
+    while (took := (report := run(work)).device_seconds) < seconds:
+        work = int(work * min(1.2 * seconds / took, 4 if took < 0.05 else math.inf))
+    return work, report
+
+
 def rounds_for(churn, items, seconds):
-    """How many rounds keep this many work-items busy for about that long."""
-    rounds, state = 64, np.ones(items, np.uint32)
-    while True:
-        took = churn.run(state, rounds, 0, global_size=items, local_size=64).device_seconds
-        if took > 0.1:
-            return int(rounds * seconds / took) + 1
-        rounds *= 3
+    """How many rounds keep this many work-items busy for about that long, or longer.
+
+    A busy moment makes the device look slow, so this goes by the best pace that it has seen.
+    """
+    state, sizes = np.ones(items, np.uint32), {"global_size": items, "local_size": 64}
+
+    def run(rounds):
+        return churn.run(state, rounds, 0, **sizes)
+
+    rounds, report = outlast(0.1, run)
+    paces = _paces[report.device, items]
+    paces.append(rounds / report.device_seconds)
+    while len(paces) < 4:
+        paces.append(rounds / run(rounds).device_seconds)
+    return int(max(paces) * seconds) + 1
 
 
 def long_job(gpu, **options):

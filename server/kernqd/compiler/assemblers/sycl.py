@@ -42,8 +42,9 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
         if demands.recursive and (not log or "recurs" in log.lower()):
             raise _recursion(device, demands.recursive, log) from None
         raise
+    entries = spirv.entry_points(code)
     for symbol in symbols:
-        for entry in spirv.entry_points(code) & {symbol, symbol + SHORT_SUFFIX}:
+        for entry in entries & {symbol, symbol + SHORT_SUFFIX}:
             _check_private(device, symbol, program.kernel(entry), demands)
     if not device.is_gpu:
         built = machine_code_of(program.kernel(symbols[0]))

@@ -23,8 +23,8 @@ _BUNDLE_BYTES, _EXECUTABLE, _OPENCL = 16, 2, 1
 
 def machine_code_of(kernel: Any) -> bytes:
     """Return that of the kernel's whole program. It is empty if the driver gives none."""
-    opencl, program, size = native.opencl(), native.program_of(kernel), c_size_t()
-    opencl.clGetProgramInfo(program, _CL_PROGRAM_BINARY_SIZES, _WORD, byref(size), None)
+    opencl, program = native.opencl(), native.program_of(kernel)
+    size = native.info("Program", program, _CL_PROGRAM_BINARY_SIZES, c_size_t)
     place = ctypes.cast(code := ctypes.create_string_buffer(size.value), c_void_p)
     failed = opencl.clGetProgramInfo(program, _CL_PROGRAM_BINARIES, _WORD, byref(place), None)
     return b"" if failed else code.raw

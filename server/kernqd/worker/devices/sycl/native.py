@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from typing import Any
+from typing import Any, TypeVar
 
 from kernq.errors import Error, Reason
 
 _Handle = ctypes.c_void_p
+_Value = TypeVar("_Value", _Handle, ctypes.c_uint32, ctypes.c_size_t)
 
 # dpctl's references point to SYCL objects, and the pinned runtime exports these methods of theirs.
 SYCL = "libsycl.so.9"
@@ -66,11 +67,7 @@ def is_integrated(gpu: Any) -> bool:
         properties = _DeviceProperties(_ZE_DEVICE_PROPERTIES)
         _level_zero().zeDeviceGetProperties(handle, ctypes.byref(properties))
         return bool(properties.flags & _ZE_INTEGRATED)
-    unified = ctypes.c_uint32()
-    opencl().clGetDeviceInfo(
-        handle, _CL_HOST_UNIFIED_MEMORY, ctypes.c_size_t(4), ctypes.byref(unified), None
-    )
-    return bool(unified.value)
+    return bool(info("Device", handle, _CL_HOST_UNIFIED_MEMORY, ctypes.c_uint32))
 
 
 def kernel_handle(kernel: Any) -> _Handle:
@@ -80,16 +77,15 @@ def kernel_handle(kernel: Any) -> _Handle:
 
 def program_of(kernel: Any) -> _Handle:
     """Return an OpenCL kernel's program, with no reference of its own."""
-    handle, program, size = kernel_handle(kernel), _Handle(), ctypes.c_size_t(8)
-    opencl().clGetKernelInfo(handle, _CL_KERNEL_PROGRAM, size, ctypes.byref(program), None)
+    program = info("Kernel", handle := kernel_handle(kernel), _CL_KERNEL_PROGRAM, _Handle)
     opencl().clReleaseKernel(handle)
     return program
 
 
 def drop_spare_references(kernel: Any) -> None:
     """In making an OpenCL kernel, dpctl takes one to it and one to its program, and loses both."""
-    handle, count, size = kernel_handle(kernel), ctypes.c_uint(), ctypes.c_size_t(4)
-    opencl().clGetKernelInfo(handle, _CL_KERNEL_REFERENCE_COUNT, size, ctypes.byref(count), None)
+    handle = kernel_handle(kernel)
+    count = info("Kernel", handle, _CL_KERNEL_REFERENCE_COUNT, ctypes.c_uint32)
     opencl().clReleaseKernel(handle)
     if count.value > 2:  # SYCL's, and this call's
         opencl().clReleaseProgram(program_of(kernel))
@@ -102,10 +98,8 @@ def queue_handle(queue: Any) -> _Handle:
 
 
 def context_and_device(queue: _Handle) -> tuple[_Handle, _Handle]:
-    context, device, size = _Handle(), _Handle(), ctypes.c_size_t(ctypes.sizeof(_Handle))
-    for name, into in (_CL_QUEUE_CONTEXT, context), (_CL_QUEUE_DEVICE, device):
-        opencl().clGetCommandQueueInfo(queue, name, size, ctypes.byref(into), None)
-    return context, device
+    context = info("CommandQueue", queue, _CL_QUEUE_CONTEXT, _Handle)
+    return context, info("CommandQueue", queue, _CL_QUEUE_DEVICE, _Handle)
 
 
 def calling_thread_queue(beside: _Handle) -> _Handle:
@@ -114,6 +108,13 @@ def calling_thread_queue(beside: _Handle) -> _Handle:
     return _Handle(
         opencl().clCreateCommandQueue(context, device, _CL_QUEUE_THREAD_LOCAL_EXEC, None)
     )
+
+
+def info(kind: str, handle: _Handle, name: int, type_: type[_Value]) -> _Value:
+    """Ask `clGet<kind>Info` for one value. It is zero if the driver does not know the name."""
+    value, size = type_(), ctypes.c_size_t(ctypes.sizeof(type_))
+    opencl()[f"clGet{kind}Info"](handle, name, size, ctypes.byref(value), None)
+    return value
 
 
 @functools.cache

@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
-from kernqd.compiler.ir.flow import Loop
+from kernqd.compiler.ir.flow import Loop, reach
 from kernqd.compiler.ir.spirv.built_ins import built_in_variables
 from kernqd.compiler.ir.spirv.opcodes import BuiltIn, Op
 from kernqd.compiler.ir.spirv.pausing.body import Body, incoming
@@ -77,21 +77,22 @@ class Bounds:
     @property
     def are_common(self) -> bool:
         """Whether all of a group's work-items get the same bound for the kernel."""
-        terms = (count[self.is_stride(count) : 3] for count in self._counts.values())
-        return all(map(self._varying.isdisjoint, terms))
+        return self._varying.isdisjoint(self._terms())
 
     @property
     def are_launch_wide(self) -> bool:
         """Whether all of a launch's groups do."""
         body, built_ins = self._body, built_in_variables(self._body.module)
-        pending = [value for c in self._counts.values() for value in c[self.is_stride(c) : 3]]
-        seen = set(pending)
-        while pending:
-            if self._values.is_computed(value := pending.pop()):
-                pending += (inputs := set(body.inputs(body.definitions[value])) - seen)
-                seen |= inputs
+        computed = filter(self._values.is_computed, body.home)
+        inputs = {value: body.inputs(body.definitions[value]) for value in computed}
+        used = reach(inputs, self._terms()) & built_ins.keys()
         # The launch's other sizes are in a parameter by now.
-        return all(built_ins[each] == BuiltIn.WorkgroupSize for each in seen & built_ins.keys())
+        return all(built_ins[each] == BuiltIn.WorkgroupSize for each in used)
+
+    def _terms(self) -> list[int]:
+        """List the values from which the kernel's bound is computed."""
+        counts = self._counts.values()
+        return [value for count in counts for value in count[self.is_stride(count) : 3]]
 
     def fuel(self, code: Writer, read: Callable[[int], int], loop: Loop | None = None) -> int:
         """Write the bound for a loop, or for the kernel. `read` gives a value of the kernel's."""
