@@ -17,10 +17,12 @@ from kernq.session.config import find_target
 _THREADS = 3  # One part is loaded and one is stored while a third is on the device.
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _QUIET: dict[str, Any] = {"silence_logs": logging.WARNING}
-# These feed a dashboard that is off, and would wake each process 150 times a second.
 _UNWATCHED: dict[str, Any] = {
+    # These feed a dashboard that is off, and would wake each process 150 times a second.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
+    # Logs for Dask's own developers would keep thousands of ended tasks in this process.
+    "distributed.admin.low-level-log-length": 10,
 }
 
 
