@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import os
+import re
 from importlib import metadata
 from pathlib import Path
 
@@ -71,6 +73,15 @@ def avoid_faulty_optimisations() -> None:
     given = os.environ.get(name := "CL_CONFIG_LLVM_OPTIONS", "")
     ours = [f"{option}=0" for option in _FAULTY_OPTIMISATIONS if option not in given]
     os.environ[name] = " ".join([given, *ours]).strip()
+
+
+def build_settings() -> str:
+    """Digest the processor's instructions and the settings of its driver, wherever they are set."""
+    flags = re.findall(r"^flags.*", Path("/proc/cpuinfo").read_text(), re.MULTILINE)[:1]
+    variables = sorted(item for item in os.environ.items() if item[0].startswith("CL_CONFIG_"))
+    files = folder.glob("cl.cfg") if (folder := lib_folder()) else ()
+    settings = flags, variables, [file.read_bytes() for file in files]
+    return hashlib.sha256(repr(settings).encode()).hexdigest()
 
 
 def keep_threads_from_spinning() -> None:

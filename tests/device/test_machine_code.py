@@ -6,10 +6,11 @@ import psutil
 import pytest
 from msgspec import structs
 
+from kernqd import intel_runtime
 from kernqd.compiler.assemblers import assemble
 from kernqd.compiler.ir import spirv
 from kernqd.worker.devices.sycl import building
-from kernqd.worker.devices.sycl.images import Image, host_digest
+from kernqd.worker.devices.sycl.images import Image
 from tests.support.slices import ORIGIN, Bench, fetch, grid_of
 
 SOURCE = """
@@ -20,7 +21,9 @@ kernel void k(global int *out) { *out = ++calls; }
 
 @pytest.fixture(scope="module")
 def cpu():
-    return Bench.or_skip("sycl", "opencl")
+    if (bench := Bench.or_skip("sycl", "opencl")).info.is_gpu:
+        pytest.skip("a GPU's machine code is not cached")
+    return bench
 
 
 @pytest.fixture(scope="module")
@@ -39,10 +42,7 @@ def results(cpu, signature, image):
     return seen, module.checksum
 
 
-@pytest.mark.parametrize(
-    ("change", "builds"),
-    [({}, 0), ({"made_for": b"another host"}, 1), ({"machine_code": b"\x7fELF spoilt"}, 1)],
-)
+@pytest.mark.parametrize(("change", "builds"), [({}, 0), ({"machine_code": b"\x7fELF spoilt"}, 1)])
 def test_each_load_has_variables_of_its_own(cpu, built, change, builds, monkeypatch):
     signature, image = built
     seen, checksum = results(cpu, signature, image)
@@ -52,18 +52,23 @@ def test_each_load_has_variables_of_its_own(cpu, built, change, builds, monkeypa
     assert (seen, len(calls)) == ([41, 42], builds)
 
 
-def test_the_drivers_settings_are_part_of_what_the_code_is_good_for(monkeypatch):
-    before = host_digest.__wrapped__()
-    monkeypatch.setenv("CL_CONFIG_CPU_TARGET_ARCH", "corei7")
-    assert host_digest.__wrapped__() != before
+def test_the_drivers_file_of_settings_is_part_of_what_the_code_is_good_for(monkeypatch, tmp_path):
+    monkeypatch.setattr(intel_runtime, "lib_folder", lambda: tmp_path)
+    before = intel_runtime.build_settings()
+    (tmp_path / "cl.cfg").write_text("CL_CONFIG_USE_FAST_RELAXED_MATH = True")
+    assert intel_runtime.build_settings() != before
 
 
-def test_a_program_goes_with_its_last_reference(cpu, built):
+@pytest.mark.parametrize(("change", "loads"), [({}, 200), ({"machine_code": b""}, 12)])
+def test_a_program_goes_with_its_last_reference(cpu, built, change, loads):
+    """One that stayed would keep 3.6 MiB if it was built here."""
+    signature, image = built
+
     def resident_after(loads):
         for _ in range(loads):
-            results(cpu, *built)
+            results(cpu, signature, structs.replace(image, **change))
         gc.collect()
         return psutil.Process().memory_info().rss
 
-    settled = resident_after(50)
-    assert resident_after(200) - settled < 8 << 20
+    settled = resident_after(loads // 4)
+    assert resident_after(loads) - settled < 8 << 20

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from collections import deque
 from collections.abc import Iterable
 from typing import Any
 
@@ -17,12 +18,10 @@ from kernq.session.config import find_target
 _THREADS = 3  # One part is loaded and one is stored while a third is on the device.
 _LOOPBACK = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
 _QUIET: dict[str, Any] = {"silence_logs": logging.WARNING}
+# These feed a dashboard that is off, and would wake each process 150 times a second.
 _UNWATCHED: dict[str, Any] = {
-    # These feed a dashboard that is off, and would wake each process 150 times a second.
     "distributed.worker.profile.enabled": False,
     "distributed.admin.tick.interval": "500ms",
-    # Logs for Dask's own developers would keep thousands of ended tasks in this process.
-    "distributed.admin.low-level-log-length": 10,
 }
 
 
@@ -47,9 +46,17 @@ def cluster(addresses: Iterable[str], *, token: str | None = None) -> distribute
         name: {"cls": distributed.Nanny, "options": options | {"plugins": (plugin,)}}
         for name, plugin in plugins.items()
     }
-    scheduler = {"cls": distributed.Scheduler, "options": _LOOPBACK | {"port": 0}}
+    options = _LOOPBACK | {"port": 0, "plugins": [_ForgetMessages()]}
+    scheduler = {"cls": distributed.Scheduler, "options": options}
     with dask.config.set(_UNWATCHED):
         return _OwningClient(distributed.SpecCluster(workers, scheduler, **_QUIET))
+
+
+class _ForgetMessages(distributed.SchedulerPlugin):
+    """Turns off a debugging log, which would keep thousands of ended tasks in this process."""
+
+    def add_worker(self, scheduler: distributed.Scheduler, worker: str) -> None:
+        scheduler.stream_comms[worker].recent_message_log = deque(maxlen=0)
 
 
 class _OwningClient(distributed.Client):

@@ -45,6 +45,7 @@ class DeviceInfo(Struct, frozen=True):
     sub_group_sizes: tuple[int, ...] = ()
     cache_bytes: int = 0
     cache_line: int = 0
+    build_settings: str = ""  # a digest of what decides the machine code, beside `driver`
 
     @property
     def id(self) -> str:

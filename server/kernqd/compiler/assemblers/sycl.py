@@ -16,7 +16,7 @@ from kernqd.protocol.hardware import DeviceInfo
 from kernqd.protocol.pausing import SHORT_SUFFIX
 from kernqd.worker.devices.sycl.building import Program
 from kernqd.worker.devices.sycl.discovery import cores, find, runtime
-from kernqd.worker.devices.sycl.images import Image, host_digest
+from kernqd.worker.devices.sycl.images import Image
 from kernqd.worker.devices.sycl.machine_code import machine_code_of
 
 _CPU_LANES = 16  # at least so many work-items share a thread's stack
@@ -47,8 +47,7 @@ def assemble(device: DeviceInfo, code: bytes, original: bytes, options: Sequence
         for entry in entries & {symbol, symbol + SHORT_SUFFIX}:
             _check_private(device, symbol, program.kernel(entry), demands)
     if not device.is_gpu:
-        built = machine_code_of(program.kernel(symbols[0]))
-        image = structs.replace(image, machine_code=built, made_for=host_digest())
+        image = structs.replace(image, machine_code=machine_code_of(program.kernel(symbols[0])))
     return image.encode()
 
 

@@ -11,10 +11,11 @@ from typing import Any
 
 from kernq.errors import Error, Reason
 from kernqd.protocol.diagnostics import compile_failed
+from kernqd.worker.devices.sycl import native
 from kernqd.worker.devices.sycl.discovery import runtime
-from kernqd.worker.devices.sycl.images import Image, host_digest
+from kernqd.worker.devices.sycl.images import Image
 from kernqd.worker.devices.sycl.machine_code import program_from
-from kernqd.worker.devices.sycl.native import LevelZeroModule, drop_spare_references, is_level_zero
+from kernqd.worker.devices.sycl.native import LevelZeroModule, is_level_zero
 
 _ALL_DEVICES = 0xFFFFFFFF
 _DEVICE_NAME = 0x102B
@@ -27,10 +28,11 @@ class Program:
     """Machine code, which the driver keeps for as long as this object lives."""
 
     def __init__(self, queue: Any, image: Image) -> None:
-        is_built = image.machine_code and image.made_for == host_digest()
-        loaded = program_from(image.machine_code, queue) if is_built else None
+        loaded = program_from(image.machine_code, queue) if image.machine_code else None
         self._program, device = loaded or _build(queue, image), queue.sycl_device
         self._module = LevelZeroModule(self._program) if is_level_zero(device) else None
+        # dpctl's own build loses a reference to the program. Only the CPU's count has been seen.
+        self._is_held_twice = not (loaded or device.is_gpu)
         if self._module:
             weakref.finalize(self, self._module.destroy).atexit = False
 
@@ -43,7 +45,10 @@ class Program:
         if self._module:
             self._module.adopt(kernel)
         else:
-            drop_spare_references(kernel)
+            native.drop_spare_references(kernel)
+        if self._is_held_twice:
+            self._is_held_twice = False
+            native.opencl().clReleaseProgram(native.program_of(kernel))
         return kernel
 
 

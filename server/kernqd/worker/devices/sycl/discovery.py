@@ -116,4 +116,5 @@ def _describe(index: int, device: Any) -> DeviceInfo:
         integrated=device.is_gpu and native.is_integrated(device),
         # An Intel GPU caches what it reads of the host's memory until the kernel ends.
         stoppable=not device.is_gpu,
+        build_settings="" if device.is_gpu else intel_runtime.build_settings(),
     )
