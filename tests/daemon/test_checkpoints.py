@@ -117,7 +117,7 @@ def test_kills_at_any_moment_apply_no_update_twice(daemon, gpu):
 
 def test_a_single_long_group_goes_on_from_inside(daemon, gpu):
     """It keeps updating its array, so a group that began again would give a wrong result."""
-    rng, work, grind = random.Random(1), Churning(gpu, 2.5, 64, 1), portable.compile(gpu, GRIND)
+    rng, work, grind = random.Random(1), Churning(gpu, 4, 64, 1), portable.compile(gpu, GRIND)
     state, turns = work.padded(32 << 20), work.rounds // 500
     job = grind["grind"].submit(state, turns, 500, global_size=64, local_size=64, detach=True)
 
@@ -158,9 +158,9 @@ def test_a_launch_in_square_slices_goes_on_with_the_groups_that_are_left(daemon,
 
 
 def test_a_checkpoint_that_another_build_wrote_is_passed_over(daemon, gpu):
-    work = Churning(gpu, seconds=0.8)
+    work = Churning(gpu)
     job = gpu.submit(work.on(work.first.copy()), detach=True)
-    until_done(job, 0.2)
+    until_done(job, 0.1)
     daemon.end()
     old = Archive.open(*files(daemon, CHECKPOINTS), Position)
 
@@ -227,7 +227,7 @@ def test_a_damaged_checkpoint_gives_way_to_an_earlier_point(daemon, gpu):
 
 def test_checkpoints_count_against_the_quota_which_costs_only_them(daemon, gpu):
     """It has few work-items, since a checkpoint also holds the state of all that have paused."""
-    work, size = Churning(gpu, seconds=0.6, items=256), 1 << 20
+    work, size = Churning(gpu, items=256), 1 << 20
     for room, written in ((1.5, False), (2.5, True)):
         daemon.reload(checkpoint_seconds=0.05, result_space=int(room * size))
         job, used = gpu.submit(work.on(work.padded(size)), detach=True), set()
@@ -236,7 +236,7 @@ def test_checkpoints_count_against_the_quota_which_costs_only_them(daemon, gpu):
         assert_array_equal(job.result().arrays["state"][: work.items], work.expected())
         assert max(used) == int(room)
         assert noted(job.result(), "result_space") != written
-        assert (len(daemon.events("checkpoint", job=job.id)) > 1) == written
+        assert (len(daemon.settled().events("checkpoint", job=job.id)) > 1) == written
         gpu.delete_result(job.id)
 
 
@@ -260,7 +260,7 @@ def test_a_disk_that_takes_no_more_costs_only_the_checkpoints(daemon, gpu):
 
 
 def test_a_crash_in_another_program_leaves_detached_jobs_right(daemon, gpu):
-    work = Churning(gpu, seconds=0.7)
+    work = Churning(gpu)
     buffer, copied = gpu.to_device(work.first), np.zeros_like(work.first)
     apart = gpu.submit(work.on(work.first.copy()), detach=True)
     beside = gpu.submit([*work.on(buffer), kernq.Copy(buffer, to=copied)], detach=True)

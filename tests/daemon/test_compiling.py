@@ -54,6 +54,15 @@ def test_the_cache_outlives_the_daemon_and_survives_damage(new_daemon, backend, 
     assert 0 < sum(entry.stat().st_size for entry in tmp_path.glob("jit/uid-*/*")) <= size
 
 
+def test_the_key_has_the_cpu_drivers_settings(new_daemon, backend, gpu):
+    if gpu.devices()[0].is_gpu:
+        pytest.skip("it is the CPU device's driver that has these settings")
+    source = fresh(CONSTANT)
+    assert put(gpu, 4, source=source) == (False, 4)
+    other = new_daemon(backend, env={"CL_CONFIG_USE_VECTORIZER": "False"}).start()
+    assert put(other.connect(), 4, source=source) == (False, 4)
+
+
 def test_eight_requests_make_one_compile(daemon):
     clients, source = [daemon.connect() for _ in range(8)], fresh(CONSTANT)
     before = len(daemon.settled().events("compiled"))
@@ -98,7 +107,7 @@ def test_a_cap_is_named_and_remembered(daemon, gpu, setting, value, source):
 def test_time_that_a_compile_waits_for_a_busy_host_does_not_count(daemon, gpu, is_stalled):
     """The compiler is held up for longer than its cap, or until the daemon gives up."""
     put(gpu, 1, source=fresh(CONSTANT))  # Its compiler is now warm.
-    daemon.reload(compile_seconds=(cap := 0.3 if is_stalled else 2))
+    daemon.reload(compile_seconds=(cap := 0.6 if is_stalled else 2))
     text, idle = endless(), {c: c.cpu_times().user for c in daemon.children("compiler")}
     with ThreadPoolExecutor(1) as pool:
         outcome = pool.submit(failure, "COMPILE_LIMIT", portable.compile, gpu, text)

@@ -33,7 +33,7 @@ def test_a_drop_at_any_stage_is_mended_and_the_job_runs_once(daemon, relay, cut_
 def test_a_job_whose_answer_was_lost_is_not_run_again(daemon, relay):
     gpu = daemon.connect(relay.address)
     add, counter = portable.compile(gpu)["add"], gpu.zeros(1, np.int32)
-    before, relay.deaf = len(daemon.events("job ended")), True
+    before, relay.deaf = len(daemon.settled().events("job ended")), True
     with ThreadPoolExecutor(1) as pool:
         report = pool.submit(add.run, counter, 1, global_size=1)
         eventually(lambda: daemon.events("job ended")[before:])

@@ -89,10 +89,15 @@ def check(client, work, meanwhile=None):
         np.testing.assert_array_equal(future.result(120), expected)
 
 
-def kill_in_mid_run(daemon, kernel):
-    before = jobs_done(daemon, kernel=kernel)
-    eventually(lambda: jobs_done(daemon, kernel=kernel) > before + 1, 120)
-    daemon.signal(signal.SIGKILL)
+def killer(daemon, kernel):
+    """Return a function that kills the daemon once it has ended two more such jobs than now."""
+    before = jobs_done(daemon.settled(), kernel=kernel)
+
+    def kill():
+        eventually(lambda: jobs_done(daemon, kernel=kernel) > before + 1, 120)
+        daemon.signal(signal.SIGKILL)
+
+    return kill
 
 
 def test_three_daemons_share_the_work_and_the_last_can_finish_it(
@@ -128,7 +133,7 @@ def test_three_daemons_share_the_work_and_the_last_can_finish_it(
         assert sum(jobs_done(d.settled(), result="OUT_OF_BOUNDS") for d in daemons) == 1
 
         work = [stencil(program, 60), sums_by_group(program, 60), sweep(program, 5000)]
-        check(client, work, lambda: kill_in_mid_run(second, "blur"))
+        check(client, work, killer(second, "blur"))
         eventually(lambda: len(client.nthreads()) == 2)
 
         last, _ = stencil(program, 4)
@@ -169,11 +174,15 @@ def test_on_the_users_cluster_each_worker_uses_its_hosts_daemon(new_daemon, back
         cluster = stack.enter_context(distributed.SpecCluster(workers, scheduler))
         client = stack.enter_context(distributed.Client(cluster))
 
+        for name in workers:  # A host that is slow to start would be left no parts.
+            client.compute(churn(1)[0], workers=name).result(120)
+        kill_its_daemon = killer(lost, "churn")
+
         def lose_a_host():
-            kill_in_mid_run(lost, "churn")
+            kill_its_daemon()
             cluster.sync(cluster.workers["2"].process.process.kill)
 
-        check(client, [churn(40)], lose_a_host)
+        check(client, [churn(80)], lose_a_host)
 
         data, add = np.zeros(4, np.int32), common["add"]
         for name in "01":  # Without the preload, a pickled kernel goes back to its own daemon.

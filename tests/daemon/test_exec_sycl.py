@@ -49,10 +49,10 @@ def test_a_single_group_is_noted_once(daemon, shapes):
 
 
 def test_a_long_loop_outlasts_the_watchdog(new_daemon, backend, shapes):
-    daemon = new_daemon(backend, watchdog_seconds=0.25).start()
-    turns = 150_000_000 if backend == "cuda" else 700_000_000
+    daemon = new_daemon(backend, watchdog_seconds=0.5).start()
+    turns = 300_000_000 if backend == "cuda" else 1_400_000_000
     assert run(daemon, [shapes, "long_loop", 7, turns])[0] == "right\n"
-    assert sum(job.device_seconds for job in daemon.connect().jobs()) > 3 * 0.25
+    assert sum(job.device_seconds for job in daemon.connect().jobs()) > 3 * 0.5
 
 
 @pytest.mark.parametrize("options", [[], ["--checked"]], ids=["plain", "checked"])

@@ -179,11 +179,12 @@ def test_one_that_is_never_idle_is_saved_between_two_jobs(daemon, gpu):
         return gpu.buffers()[0].saved > kept_at
 
     eventually(is_saved, 10)
-    portable.wait_for(jobs[-2], "started")
+    endless = portable.compile(gpu)["endure"].submit(state, global_size=1 << 36, local_size=64)
+    portable.wait_for(endless, "started")
     kill_workers(daemon)
     with pytest.warns(RuntimeWarning, match="older contents"):
         found = gpu.buffer("state").read()
-    assert any(np.array_equal(found, work.expected(n)) for n in range(1, len(jobs)))
+    assert any(np.array_equal(found, work.expected(n)) for n in range(1, len(jobs) + 1))
 
 
 def test_a_read_that_loses_its_worker_does_not_ask_for_the_data_again(daemon, gpu):
@@ -199,15 +200,15 @@ def test_a_read_that_loses_its_worker_does_not_ask_for_the_data_again(daemon, gp
 
 
 def test_detached_jobs_on_one_buffer_keep_their_order_through_everything(daemon, gpu):
-    work = Churning(gpu, seconds=0.8)
+    work = Churning(gpu, seconds=2)
     state, copied = gpu.to_device(work.first).keep("state"), np.zeros_like(work.first)
     first = gpu.submit(work.on(state), detach=True)
     between = gpu.submit([kernq.Copy(state, to=copied)], detach=True)
     last = gpu.submit(work.on(state), detach=True)
-    until_done(first, 0.2)
+    until_done(first, 0.1)
     daemon.restart()
     assert daemon.connect().buffer("state").read(wait=False).all()
-    until_done(first, 0.6)
+    until_done(first, 0.3)
     kill_workers(daemon)
     until_done(last, 0.2)
     daemon.restart(signal.SIGKILL)

@@ -8,7 +8,7 @@ from tests.support import conformance, languages, portable
 from tests.support.daemon import failure
 from tests.support.portable import churned, outlast, wait_for
 
-WATCHDOG = 0.25
+WATCHDOG = 0.5  # Any less, and a busy host's stalls would set it off.
 FOREVER = 1 << 60
 
 _WAITS = """

@@ -85,13 +85,15 @@ def test_a_pause_of_the_daemon_is_not_blamed_on_the_kernel(daemon):
     gpu = daemon.connect()
     job = portable.long_job(gpu)
     portable.wait_for(job, "progress")
-    stopped = [daemon.pid, *(worker.pid for worker in daemon.children("worker"))]
-    for pid in stopped:
-        os.kill(pid, signal.SIGSTOP)
-    time.sleep(2.5)
-    for pid in stopped:
-        os.kill(pid, signal.SIGCONT)
+    workers = daemon.children("worker")
+    try:
+        freeze(psutil.Process(daemon.pid), *workers)
+        time.sleep(2.5)
+    finally:
+        daemon.signal(signal.SIGCONT)
         time.sleep(0.1)
+        for worker in workers:
+            worker.resume()
     (listed,) = gpu.jobs(ended=0)
     assert (listed.state, listed.device_seconds < 2) == ("running", True)
     job.cancel()

@@ -15,6 +15,7 @@ from tests.soak.rounds import WEIGHTS
 from tests.soak.session import Session
 from tests.support import portable
 from tests.support.daemon import eventually, failure
+from tests.support.long_work import kill_workers
 from tests.support.raw import RawClient
 from tests.support.relay import Relay
 
@@ -89,14 +90,13 @@ def test_a_queue_gets_through_every_cut(daemon, round):
 
 def test_a_lost_buffer_does_not_keep_its_workers_shared_memory(daemon, gpu):
     buffer = gpu.to_device(np.ones(1000, np.int32))
-    for worker in daemon.children("worker"):
-        gauges.kill(worker)
 
-    def one_lot_of_trays_for_each_worker():
-        trays = gauges.shared_memory(daemon.pid, "/memfd:kernqd-trays")
-        return len(trays) == len(daemon.children("worker"))
+    def mapped():
+        return len(gauges.shared_memory(daemon.pid, "/memfd:kernqd-shared"))
 
-    eventually(one_lot_of_trays_for_each_worker)
+    assert mapped()
+    kill_workers(daemon)
+    eventually(lambda: mapped() == len(daemon.children("worker")))
     failure("BUFFER_LOST", buffer.read)
     failure("BUFFER_LOST", buffer.write, np.ones(1000, np.int32))
 

@@ -273,7 +273,7 @@ def test_busy_users_both_get_on_and_seldom_change_places(lab, ada, bo):
     returns, jobs = {ada: 0, bo: 0}, {ada: 0, bo: 0}
 
     def work(person):
-        while sum(returns.values()) < 3:
+        while sum(returns.values()) < 5:
             returns[person] += came_back(person.work())
             jobs[person] += 1
 
@@ -281,7 +281,7 @@ def test_busy_users_both_get_on_and_seldom_change_places(lab, ada, bo):
         list(pool.map(work, [ada, bo]))
     assert all(returns.values())
     assert min(jobs.values()) > 30
-    assert len(lab.settled().events("memory moved")) - before <= 4
+    assert len(lab.settled().events("memory moved")) - before <= 6
     ada.check(), bo.check()
 
 

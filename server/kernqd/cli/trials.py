@@ -191,7 +191,11 @@ def _long_launch(bench: Bench, idle_share: int, items: int = 0) -> kernq.Report:
     run(rounds := 16, 0)  # A first launch may be slow for other reasons.
     while (seconds := run(rounds, 0).device_seconds) < _LONG_SECONDS / 8:
         rounds *= 4
-    return run(int(rounds * _LONG_SECONDS / seconds) + 1, idle_share * items)
+    while True:  # A busy moment may have made the device look slow.
+        rounds = int(rounds * _LONG_SECONDS / seconds) + 1
+        report = run(rounds, idle_share * items)
+        if (seconds := report.device_seconds) > _LONG_SECONDS / 2:
+            return report
 
 
 def _in_slices(report: kernq.Report) -> str:
