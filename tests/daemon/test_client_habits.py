@@ -15,6 +15,8 @@ import psutil
 import pytest
 
 import kernq
+from kernq.session.config import Target
+from kernq.session.link import Link
 from tests.support import portable
 from tests.support.daemon import ROOT, environment, eventually, failure
 
@@ -96,6 +98,21 @@ def test_a_forked_child_gets_a_clear_error_and_the_parent_goes_on(daemon):
     """
     output = python(script, KERNQ_ADDRESS=daemon.address).stdout
     assert output.splitlines() == ["UNAVAILABLE True", "UNAVAILABLE True", "[1 2]"]
+
+
+def test_a_link_can_be_closed_while_its_reader_is_being_started(daemon, monkeypatch):
+    start, links = threading.Thread.start, []
+
+    def close_first(thread):
+        if thread.name == "kernq":
+            links.append(thread._target.__self__)
+            links[-1].close()
+        start(thread)
+
+    monkeypatch.setattr(threading.Thread, "start", close_first)
+    link = Link(Target(daemon.address), "", side_socket=True, worker="")
+    assert links == [link]
+    assert "closed" in failure("UNAVAILABLE", link.ensure_open).message
 
 
 def test_the_progress_bar(common, capsys):

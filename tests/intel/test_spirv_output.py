@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import subprocess
 
 import pytest
@@ -97,6 +98,27 @@ def test_both_tools_take_a_kernel_that_can_pause(seed, tmp_path):
     assert isinstance(outcomes["k"], Frame)
     assert run([intel.SPIRV_VAL], code, tmp_path) == (0, "")
     assert compiles(spirv.make_plain(code), "acm-g10", tmp_path)
+
+
+_COUNTED = """kernel void k(global uint *state, uint turns) {
+    uint x = state[get_global_id(0)];
+    for (uint turn = 0; turn < turns; turn++) x = (x ^ x >> 7) * 2654435761u;
+    state[get_global_id(0)] = x;
+}"""
+
+
+def test_pausing_costs_a_short_launch_no_lanes_and_a_long_one_half(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("IGC_ShaderDumpEnable", "1")
+    monkeypatch.setenv("IGC_DumpToCurrentDir", "1")
+
+    def lanes(code):
+        """List each entry point's, by the names of the compiler's dumps."""
+        assert compiles(spirv.make_plain(code), "acm-g10", dumps := tmp_path_factory.mktemp("igc"))
+        return sorted(int(re.search(r"simd(\d+)", each.name)[1]) for each in dumps.glob("*.asm"))
+
+    code = PASSES["sliceable"](bench_for("opencl").translate(_COUNTED).code)
+    assert lanes(code) == [32]
+    assert lanes(spirv.make_pausable(code)[0]) == [16, 32]
 
 
 def test_both_tools_can_fail(tmp_path):
