@@ -23,7 +23,7 @@ HEADLINES = {
     "A kernel of a second, sliced": ("Stencil", ""),
     "One wave of long groups, paused": ("A grid-stride loop", ""),
     "The cost of `checked=True`": ("Memory-bound, checked", ""),
-    "10,000 queued launches": ("10,000 queued launches and one wait, over TCP", "a loop"),
+    "10,000 queued launches over TCP": ("10,000 queued launches and one wait, over TCP", "a loop"),
     "A 4 KiB job on the same host": ("A small job on the same host", ""),
     "A 4 KiB job over TCP": ("A small job over TCP", "an echo"),
     "4 KiB jobs from eight clients": ("Small jobs from 8", ""),

@@ -121,14 +121,19 @@ class Client:
         return submit_job(self._session, steps, time_limit, detach)
 
     def map(
-        self, jobs: Iterable[Step | Iterable[Step]], *, progress: bool = False
+        self,
+        jobs: Iterable[Step | Iterable[Step]],
+        *,
+        time_limit: float | None = None,
+        progress: bool = False,
     ) -> Generator[Report, None, None]:
         """Run each step, or list of steps, as a job, and yield the reports in order.
 
         Jobs are taken from `jobs` while you iterate, a few ahead. A job's error is raised in its
-        turn. That cancels the unfinished jobs, and so does closing the iterator.
+        turn. That cancels the unfinished jobs, and so does closing the iterator. `time_limit` is
+        for each job.
         """
-        return sweep(self._session, jobs, progress)
+        return sweep(self._session, jobs, time_limit, progress)
 
     def queue(self, *, time_limit: float | None = None) -> Queue:
         """Open a queue, whose commands run in order without a round trip for each.

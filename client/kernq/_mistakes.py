@@ -13,18 +13,20 @@ from kernq.errors import invalid
 HOW_TO_LAUNCH = "Launch it with kernel.run(*arguments, global_size=n), or with grid= and block=."
 
 _WRAP = "It goes with one array: kernq.In(a, tiled=True, halo=rows), kernq.Out or kernq.InOut."
-_KEYWORDS = {
+_MISSPELT = {
     **{
         word: f"Did you mean {word}?"
         for word in ("global_size", "local_size", "global_offset", "grid", "block", "checked")
     },
     **dict.fromkeys(("range", "nd_range", "size"), "Did you mean global_size?"),
     **dict.fromkeys(("shared_bytes", "shared", "shared_mem"), "Did you mean shared_bytes?"),
-    **dict.fromkeys(("tiled", "halo"), _WRAP),
+}
+_MISPLACED = {
+    **dict.fromkeys(("tiled", "halo", "depth"), _WRAP),
     **dict.fromkeys(("queue", "stream", "wait_for"), "Leave it out: jobs keep their own order."),
     "args": "Give the arguments one by one: kernel.run(*args, global_size=n).",
     "timeout": "For device time, give time_limit. To stop waiting, use submit().result(timeout).",
-    "time_limit": "It is for a whole job: kernel.run, kernel.submit, gpu.run or gpu.submit.",
+    "time_limit": "It is for a whole job: kernel.run, kernel.submit, gpu.run, submit or map.",
     "progress": "It is for a wait: kernel.run, gpu.run or job.result.",
     "detach": "It is for kernel.submit or gpu.submit, which do not wait.",
 }
@@ -34,9 +36,12 @@ _SUSPECTS = frozenset({tuple, list, dict, str, range, In, Out, InOut})
 def check_keywords(kernel: str, names: Sequence[str], given: Iterable[str]) -> None:
     """Refuse a keyword that is no parameter's name, and looks meant for the launch."""
     for word in given:
-        near = difflib.get_close_matches(word, [*names, *_KEYWORDS], 1) if word not in names else []
+        # Advice that is no question needs a closer match, or "delta" would be taken for "detach".
+        known = [*names, *_MISSPELT, *difflib.get_close_matches(word, _MISPLACED, cutoff=0.8)]
+        near = difflib.get_close_matches(word, known, 1) if word not in names else []
         if near and near[0] not in names:
-            message = f"Kernel '{kernel}' has no parameter '{word}'. {_KEYWORDS[near[0]]}"
+            advice = (_MISSPELT | _MISPLACED)[near[0]]
+            message = f"Kernel '{kernel}' has no parameter '{word}'. {advice}"
             raise invalid(message, kernel=kernel, argument=word)
 
 
@@ -47,7 +52,7 @@ def check_values(kernel: str, parameters: Sequence[Parameter], values: Sequence[
     if len(values) == 1 < len(parameters) and isinstance(values[0], list | tuple):
         raise invalid(
             f"Kernel '{kernel}' takes {len(parameters)} arguments, and got one "
-            f"{type(values[0]).__name__}.\n{_KEYWORDS['args']}",
+            f"{type(values[0]).__name__}.\n{_MISPLACED['args']}",
             kernel=kernel,
             expected=len(parameters),
             given=1,

@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kernq._arguments import Out
-from kernq._job import Job, submit_job
+from kernq._job import Job, seconds, submit_job
 from kernq._records import Report
 from kernq._steps import Copy, Launch, Step
 from kernq.errors import Error, Reason, invalid
@@ -32,10 +32,14 @@ _MAX_UNREPORTED = 1024  # Later jobs go on while a long one holds up their repor
 _RETRY_SECONDS = 0.02
 
 
-def sweep(session: Session, jobs: Iterable[Item], progress: bool) -> Generator[Report, None, None]:
+def sweep(
+    session: Session, jobs: Iterable[Item], time_limit: float | None, progress: bool
+) -> Generator[Report, None, None]:
     if not isinstance(jobs, Iterable):
         raise invalid("Give an iterable of jobs, each a step or a list of steps.")
-    return _Sweep(session).reports(jobs, progress)
+    return _Sweep(session, None if time_limit is None else seconds(time_limit)).reports(
+        jobs, progress
+    )
 
 
 class _Sweep:
@@ -44,8 +48,8 @@ class _Sweep:
     An error is raised in its job's turn, after the reports of all those before it.
     """
 
-    def __init__(self, session: Session) -> None:
-        self._session = session
+    def __init__(self, session: Session, time_limit: float | None) -> None:
+        self._session, self._time_limit = session, time_limit
         (usage,) = session.call("GetUsage", GetUsageRequest(days=1)).users
         self._most = min(
             usage.quotas.get("max_queued_jobs", math.inf) + 1,
@@ -134,7 +138,7 @@ class _Sweep:
         """The user's other clients draw on the same quotas, so a refusal may come all the same."""
         while True:
             try:
-                return submit_job(self._session, steps, None, False)
+                return submit_job(self._session, steps, self._time_limit, False)
             except Error as error:
                 # A limit on what is held, which has a `given`, does not lift with time alone.
                 lasting = "given" in error.details and not self._unfinished

@@ -176,6 +176,8 @@ def test_slips_with_python_kernels(gpu):
         ((2.0, REALS, REALS), {"tiled": True}, "kernq.In(a, tiled=True"),
         ((2.0, REALS, REALS), {"timeout": 1}, "time_limit"),
         ((2.0, REALS, REALS), {"detach": True}, "kernel.submit"),
+        ((2.0, REALS, REALS), {"depth": 1}, "halo=rows"),
+        ((2.0, REALS), {"delta": REALS}, "Its parameters are a, x, y"),
         ((2.0, REALS), {"ys": REALS}, "Its parameters are a, x, y"),
     ],
 )

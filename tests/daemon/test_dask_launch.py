@@ -99,6 +99,10 @@ def test_an_access_beyond_the_rows_and_the_halo_is_an_error(kernels, language):
     assert "halo=2 or more, or pass a NumPy array" in error.message
 
 
+def test_a_result_that_was_not_unpacked_is_named():
+    assert "Unpack" in failure("INVALID_ARGUMENT", In, (da.zeros(4),), halo=1).message
+
+
 def test_an_output_that_is_read_beyond_its_rows_is_offered_no_halo(gpu):
     source = "KERNEL k(GLOBAL int *a) { size_t i = get_global_id(0); a[i] = i ? a[i - 1] + 1 : 0; }"
     like = Out(da.empty(128, dtype=np.int32, chunks=64))

@@ -189,6 +189,10 @@ def test_checked_names_the_argument_and_the_work_item(daemon):
     assert "OUT_OF_RESOURCES" in err
 
 
+def test_a_range_that_was_rounded_up_spares_the_next_buffer(daemon):
+    run(daemon, calls("rounded_up"))
+
+
 def test_the_time_limit_ends_its_kernels(daemon):
     _, err = run(daemon, calls("endless"), "--time-limit", 0.2, code=1)
     assert "kernq: TIME_LIMIT" in err
@@ -247,6 +251,7 @@ def test_the_streams_the_arguments_and_the_status_are_the_programs(daemon):
     command = ["sh", "-c", 'echo "$1"; echo oh >&2; exit 7', "sh", "--checked -h"]
     assert run(daemon, command, code=7) == ("--checked -h\n", "oh\n")
     assert "nowhere cannot be run" in run(daemon, ["nowhere"], code=127)[1]
+    assert f"Write python {__file__}." in run(daemon, [__file__], code=126)[1]
 
 
 def test_without_a_compiler_it_says_what_to_install(daemon, tmp_path):

@@ -158,7 +158,8 @@ def test_a_wait_that_nothing_can_end_is_stopped_and_keeps_buffers(
 def test_a_loop_that_changes_only_memory_runs_until_its_limit(daemon, gpu, waits, caplog):
     daemon.reload(watchdog_seconds=WATCHDOG)
     flag = gpu.zeros(2, np.int32)
-    failure("TIME_LIMIT", waits["count"].run, flag, global_size=1, time_limit=5 * WATCHDOG)
+    error = failure("TIME_LIMIT", waits["count"].run, flag, global_size=1, time_limit=4 * WATCHDOG)
+    assert "before any work-group" in error.message
     assert flag.read()[1] != 0
     assert "One work-group has run for more than" in caplog.text
 

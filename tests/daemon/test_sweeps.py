@@ -51,6 +51,13 @@ def test_a_sweep_far_beyond_the_quota_is_lazy_and_draws_one_bar(daemon, gpu, com
     assert "1,000 jobs" in bar
 
 
+def test_a_time_limit_is_for_each_job(gpu, common):
+    quick = common["add"].step(data := np.zeros(4, np.int32), 1, global_size=4)
+    error = failure("TIME_LIMIT", list, gpu.map([quick, endless(gpu)], time_limit=0.5))
+    assert (error.details["item"], error.details["limit"], data.tolist()) == (1, 0.5, [1] * 4)
+    failure("INVALID_ARGUMENT", gpu.map, [quick], time_limit="soon")
+
+
 def test_reports_and_shared_buffers_keep_their_order_while_others_fill_the_quota(
     daemon, gpu, common
 ):

@@ -113,7 +113,8 @@ def test_pausing_costs_a_short_launch_no_lanes_and_a_long_one_half(tmp_path_fact
 
     def lanes(code):
         """List each entry point's, by the names of the compiler's dumps."""
-        assert compiles(spirv.make_plain(code), "acm-g10", dumps := tmp_path_factory.mktemp("igc"))
+        dumps = tmp_path_factory.mktemp("igc")
+        assert compiles(spirv.make_plain(code), "acm-g10", dumps)
         return sorted(int(re.search(r"simd(\d+)", each.name)[1]) for each in dumps.glob("*.asm"))
 
     code = PASSES["sliceable"](bench_for("opencl").translate(_COUNTED).code)

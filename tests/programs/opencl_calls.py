@@ -337,6 +337,13 @@ def stray():
     gpu.read(buffer)
 
 
+def rounded_up():
+    gpu = Device()
+    buffers = [gpu.holding(np.zeros(32, np.int32)) for _ in range(3)]
+    gpu.kernels["add"](gpu.queue, (256,), None, buffers[1], np.int32(1))
+    assert [gpu.read(buffer).sum() for buffer in buffers] == [0, 32, 0]
+
+
 def crash():
     gpu = Device()
     gpu.kernels["add"](gpu.queue, (64,), None, None, np.int32(1)).wait()

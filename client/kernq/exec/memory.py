@@ -115,9 +115,8 @@ class Heap:
     def allocate(self, thread: Thread, size: int, kind: Kind, alignment: int = 0) -> Allocation:
         self.collect(thread)
         alignment = max(alignment, ALIGNMENT)
-        # The spare byte keeps a pointer to the end apart from the next allocation.
         lead = _lead(size, kind)
-        room = lead + size + (kind is not Kind.BUFFER)
+        room = lead + size + self._tail(size, kind)
         pool = Kind.SHARED if kind is Kind.HOST else kind
         for block in self._blocks:
             if block.pool is pool and (extent := _carve(block, room, lead, alignment)):
@@ -208,6 +207,14 @@ class Heap:
                 self.unwanted.append((block.address, block.size - block.start))
         while self.unwanted:
             self._peer.unmap(thread, *self.unwanted.popleft())
+
+    def _tail(self, size: int, kind: Kind) -> int:
+        """Return how many bytes are kept free after an allocation.
+
+        In USM, one keeps a pointer to the end apart from the next allocation. A buffer has no lead,
+        and takes whole pages, so that a range that was rounded up does not reach its neighbour.
+        """
+        return min(-size % PAGE, max(self._largest_block - size, 0)) if kind is Kind.BUFFER else 1
 
     def _spare(self, thoroughly: bool) -> Iterator[Block]:
         kept = set()

@@ -68,10 +68,14 @@ def _start(command: Sequence[str], folder: Path) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, env=environment, close_fds=False)
     except OSError as error:
         missing = isinstance(error, FileNotFoundError)
-        here = missing and Path(command[0]).is_file() and "/" not in command[0]
+        name, cure = command[0], ""
+        if name.endswith(".py") and Path(name).is_file():
+            cure = f" Write python {name}."
+        elif missing and Path(name).is_file() and "/" not in name:
+            cure = f" Write ./{name}."
         raise Error(
             Reason.NOT_FOUND if missing else Reason.INVALID_ARGUMENT,
-            f"{command[0]} cannot be run: {error.strerror}." + f" Write ./{command[0]}." * here,
+            f"{name} cannot be run: {error.strerror}.{cure}",
             status=127 if missing else 126,
         ) from None
 

@@ -38,7 +38,8 @@ def map_rows(name: str, count: int, items: int, width: int) -> RowMap:
     raise Error(
         Reason.INVALID_LAUNCH,
         f"'{name}' is tiled, and its {count:,} rows do not map evenly onto the {items:,} "
-        "work-items of the launch's slowest dimension.\n"
+        "work-items of the launch's slowest dimension. That is the last in OpenCL C and CUDA, and "
+        "the first in SYCL and Python.\n"
         "Reshape it, or change the range, so that one number divides the other.",
         argument=name,
         rows=count,

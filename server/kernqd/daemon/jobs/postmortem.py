@@ -134,9 +134,9 @@ def _work_item(kernel: Signature, item: tuple[int, ...]) -> str:
 def _endless(kernel: Signature, seconds: object) -> str:
     return (
         f"Kernel '{kernel.name}' is in an endless loop, and was stopped after {seconds} s: its "
-        "turns change neither its variables nor memory.\nLook for a wait on a flag that nothing "
-        "sets. If its groups wait for each other, launch no more than the device runs at once.\n"
-        "Your buffers are kept, and hold what it had written."
+        "iterations change neither its variables nor memory.\nLook for a wait on a flag that "
+        "nothing sets. If its groups wait for each other, launch no more than the device runs at "
+        "once.\nYour buffers are kept, and hold what it had written."
     )
 
 

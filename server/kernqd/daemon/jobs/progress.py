@@ -51,11 +51,12 @@ class ProgressReporter:
     def out_of_time(self, charged: float, numbering: Numbering) -> Error:
         fraction = self._meter.fraction
         if numbering.steps is None:
-            what, how_far = "queue", f"after {numbering.before:,} commands or more."
+            what, how_far = "queue", f"in command {numbering.before:,} or a later one."
+        elif fraction:
+            needed = f"At that rate it needs about {charged / fraction:.3g} s."
+            what, how_far = "job", f"when {fraction:.0%} done. {needed}"
         else:
-            what, how_far = "job", f"when {fraction:.0%} done."
-            if fraction:
-                how_far += f" At that rate it needs about {charged / fraction:.3g} s."
+            what, how_far = "job", "before any work-group was seen to end."
         return Error(
             Reason.TIME_LIMIT,
             f"The {what} used up its {self._time_limit:g} s of device time, and was stopped "
