@@ -31,9 +31,9 @@ class Directed:
     def __post_init__(self) -> None:
         if not isinstance(self.halo, int | np.integer) or not 0 <= self.halo < 1 << 63:
             raise invalid(f"halo is {self.halo!r}. Give a number of rows.")
-        if self.halo and isinstance(self.array, tuple):
-            raise invalid("A halo is for one array, and this is a tuple. Unpack it: (a,) = ...")
         if self.halo and not (self.sent and (self.tiled or hasattr(self.array, "__dask_graph__"))):
+            if isinstance(self.array, tuple):
+                raise invalid("A halo is for one array, and this is a tuple. Unpack it: (a,) = ...")
             raise invalid("A halo is for an input that is tiled: In(a, tiled=True, halo=rows).")
 
     def __repr__(self) -> str:

@@ -38,8 +38,8 @@ def start_job(
     request = message.submit.add(id=os.urandom(8).hex(), quiet=quiet, detach=detach)
     if dry_run:
         request.dry_run = True
-    if time_limit is not None:
-        request.time_limit = seconds(time_limit)
+    if limit := seconds(time_limit):
+        request.time_limit = limit
     # No list is made of them: so many new objects would set off the collector of cycles.
     step, coming = None, iter(steps)
     for step in coming:
@@ -82,7 +82,9 @@ def submit_job(
     return job
 
 
-def seconds(time_limit: float) -> float:
+def seconds(time_limit: float | None) -> float | None:
+    if time_limit is None:
+        return None
     try:
         if not isinstance(time_limit, str | bytes) and (limit := float(time_limit)) > 0:
             return limit

@@ -36,9 +36,11 @@ _SUSPECTS = frozenset({tuple, list, dict, str, range, In, Out, InOut})
 def check_keywords(kernel: str, names: Sequence[str], given: Iterable[str]) -> None:
     """Refuse a keyword that is no parameter's name, and looks meant for the launch."""
     for word in given:
+        if word in names:
+            continue
         # Advice that is no question needs a closer match, or "delta" would be taken for "detach".
         known = [*names, *_MISSPELT, *difflib.get_close_matches(word, _MISPLACED, cutoff=0.8)]
-        near = difflib.get_close_matches(word, known, 1) if word not in names else []
+        near = difflib.get_close_matches(word, known, 1)
         if near and near[0] not in names:
             advice = (_MISSPELT | _MISPLACED)[near[0]]
             message = f"Kernel '{kernel}' has no parameter '{word}'. {advice}"

@@ -39,9 +39,7 @@ class Queue:
 
     def __init__(self, session: Session, time_limit: float | None) -> None:
         self._session, self._lock = session, session.sender.lock
-        self._commands = commands = Commands(
-            session, None if time_limit is None else seconds(time_limit)
-        )
+        self._commands = commands = Commands(session, seconds(time_limit))
         session.sender.start()
         weakref.finalize(self, session.sender.do, commands.drop).atexit = False
 

@@ -37,9 +37,7 @@ def sweep(
 ) -> Generator[Report, None, None]:
     if not isinstance(jobs, Iterable):
         raise invalid("Give an iterable of jobs, each a step or a list of steps.")
-    return _Sweep(session, None if time_limit is None else seconds(time_limit)).reports(
-        jobs, progress
-    )
+    return _Sweep(session, seconds(time_limit)).reports(jobs, progress)
 
 
 class _Sweep:

@@ -41,7 +41,7 @@ def launch(
         raise invalid(f"launch takes a Kernel, as in program['name'], and got {kernel!r:.60}.")
     step = kernel.step(*args, **more)
     kernel.program._check_movable()
-    limit = None if time_limit is None else seconds(time_limit)
+    limit = seconds(time_limit)
     _check_kinds(step)
     # Only an instance of a Python function has parameters, and only NumPy can make it one.
     typed = replace(step, arguments=tuple(map(_without_dask, step.arguments)))

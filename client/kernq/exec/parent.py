@@ -43,7 +43,7 @@ def run(gpu: Client, command: Sequence[str], checked: bool, time_limit: float | 
     device = min(devices, key=lambda d: (bool(d.trouble), not d.is_gpu, d.jobs, d.memory_held))
     if not device.max_local_size:
         raise Error(Reason.UNSUPPORTED, "The daemon is too old for kernq exec. Have it upgraded.")
-    limit = None if time_limit is None else seconds(time_limit)
+    limit = seconds(time_limit)
     setup = Setup(gpu._link.channel.target, device, checked, limit, Messages())
     with tempfile.TemporaryDirectory(prefix="kernq-") as folder, _serving(Path(folder), setup):
         Path(folder, "kernq.icd").write_bytes(bytes(shim.library()) + b"\n")
